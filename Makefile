@@ -8,7 +8,7 @@ SERVICES := proto/mmhandoff/v1/encoder.proto proto/mmhandoff/v1/prefill.proto
 .PHONY: run test lint bench soak proto
 
 run: $(READY)
-	$(BIN)/python -m mmhandoff.cli.sample_clip build/sample.mp4
+	$(BIN)/python -m mmhandoff.diagnostics.sample_clip build/sample.mp4
 	$(BIN)/mmhandoff run --video build/sample.mp4 "What shape is in this video, and what colour is it?"
 
 test: $(READY)

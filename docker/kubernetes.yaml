@@ -53,7 +53,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: encoder
-          image: &image registry.example/mmhandoff:0.1.0
+          image: &image registry.example/mmhandoff:0.2.0
           args: [encoder, "--listen=0.0.0.0:50051", "--advertise=127.0.0.1:50051"]
           envFrom: &settings
             - configMapRef: {name: mmhandoff}

@@ -51,7 +51,7 @@ def test_a_wheel_without_extras_is_a_client_and_names_the_extra_for_more(
     [package] = tmp_path.glob("venv/lib/*/site-packages/mmhandoff")
     assert not (package.parent / "torch").exists()
     assert not (package / "__init__.py").exists()
-    assert len(list(package.glob("*/py.typed"))) == 9
+    assert len(list(package.glob("*/py.typed"))) == 11
     assert (package / "v1/handoff.proto").exists()
     assert run(command, "conformance", folder=tmp_path).stdout.endswith(" 0 failed, 0 skipped\n")
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from mmhandoff.adapters.pruning import prune, retention_mask
 from mmhandoff.client import Frames
 from mmhandoff.core import TensorHandle, check
+from mmhandoff.server.encoder.pruning import prune, retention_mask
 from tests.support.chats import ask, noise, video
 from tests.support.layouts import Movie, Picture, edit, model, rows_of, write
 from tests.support.refusals import refused

@@ -24,7 +24,7 @@ def test_a_missing_engine_names_its_extra(tmp_path):
         patch.dict(sys.modules, vllm=None),
         refused("extra.missing", "install mmhandoff[vllm]"),
     ):
-        backends.load("mmhandoff.engines", settings)
+        backends.load(settings)
 
 
 def test_vllm_is_kept_on_loopback_and_silent_by_default():

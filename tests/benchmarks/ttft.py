@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from mmhandoff.cli import sample_clip
 from mmhandoff.cli.options import DEFAULT_MODEL
 from mmhandoff.client import AsyncClient
+from mmhandoff.diagnostics import sample_clip
 from tests.support import services, tiny_models
 from tests.support.chats import Files, ask, video
 from tests.support.oracle import Oracle

@@ -23,7 +23,7 @@ from mmhandoff.core import (
     UnavailableError,
     check,
 )
-from mmhandoff.transport.channel import open_channel
+from mmhandoff.rpc.channels import open_channel
 from tests.support import synthetic
 from tests.support.chats import ask, image
 from tests.support.layouts import Picture, edit, write

@@ -8,7 +8,7 @@ import pytest
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.client import AsyncClient
-from mmhandoff.client.encoder_peer import EncoderPeer
+from mmhandoff.client.encoders import EncoderPeer
 from mmhandoff.core import LeaseLostError, Limits, OverloadedError, UnavailableError
 from tests.support import synthetic
 from tests.support.refusals import refused

@@ -8,8 +8,7 @@ from tests.compat.rule_ids import rule_ids
 from tests.support.services import ROOT
 
 PAGE = (ROOT / "docs/protocol.md").read_text()
-# Of the adapters, Dynamo's workers and the reference for `mmhandoff check` are callers.
-CALLERS = ("adapters/mmhandoff/adapters/dynamo", "adapters/mmhandoff/adapters/reference")
+CALLERS = "adapters/mmhandoff/adapters/dynamo"  # its workers are clients of the services
 
 
 def pairs(first, second):

@@ -10,7 +10,7 @@ import pytest
 
 from mmhandoff import core
 from mmhandoff.client import AsyncClient, load, save
-from mmhandoff.transport.status import typed_errors
+from mmhandoff.rpc.status import typed_errors
 from tests.compat import newer, schemas
 from tests.support import services, synthetic
 from tests.support.refusals import refused

@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from mmhandoff import core
-from mmhandoff.adapters import digests
+from mmhandoff.adapters.models import identity
 from mmhandoff.client import load, save
 from mmhandoff.core import FrameGroup, Grid, ModelIdentity, PromptFormat, Span
 from tests.compat.golden_messages import GOLDEN
@@ -100,7 +100,7 @@ def test_keys_and_tensors_that_a_later_release_adds_are_passed_over(tmp_path):
 
 
 def test_a_checkpoints_digests_never_change_since_saved_handoffs_name_them(tmp_path):
-    from mmhandoff.adapters.transformers.families import FAMILIES
+    from mmhandoff.adapters.models.families import FAMILIES
 
     names = "model.visual.blocks.0.w model.vision_model.w model.connector.w model.language_model.w"
     weights = {name: np.arange(4, dtype=np.float32) + len(name) for name in names.split()}
@@ -111,10 +111,10 @@ def test_a_checkpoints_digests_never_change_since_saved_handoffs_name_them(tmp_p
     (tmp_path / "chat_template.jinja").write_text("{{ é }}", encoding="utf-8")
 
     def vision(family):
-        return digests.vision_digest(tmp_path, FAMILIES[family].vision_weights)
+        return identity.vision_digest(tmp_path, FAMILIES[family].vision_weights)
 
     qwen = "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 cosmos3_omni"
     assert set(map(vision, qwen.split())) == {"33a06663afc3064fa7575b6f274dbdb4"}
     assert vision("smolvlm") == "9ffedae3b2fd671cac323f1a05598e27"
-    assert digests.tokenizer_digest({"é": 1, "a": 0}) == "8908a669a57eaab0d559d09e538b7859"
-    assert digests.processor_digest(tmp_path) == "7362f655a248c43c3c77899b164af9fb"
+    assert identity.tokenizer_digest({"é": 1, "a": 0}) == "8908a669a57eaab0d559d09e538b7859"
+    assert identity.processor_digest(tmp_path) == "7362f655a248c43c3c77899b164af9fb"

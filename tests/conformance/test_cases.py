@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from mmhandoff.conformance import library
-from mmhandoff.conformance.cases import load_cases
-from mmhandoff.conformance.fitting import fit
+from mmhandoff.conformance.cases import load_cases, run_on_library
 from mmhandoff.core import CheckedHandoff, Limits, PromptFormat, from_bytes, violations
 from mmhandoff.core.rules import mrope
+from mmhandoff.diagnostics.fitting import fit
 from mmhandoff.v1 import handoff_pb2
 from tests.compat.rule_ids import rule_ids
 from tests.conformance import kit
@@ -28,7 +27,7 @@ def case(name, model="mrope-timestamps"):
 
 
 def failures():
-    return {each.name for each in library.run_on_library() if each.status != "passed"}
+    return {each.name for each in run_on_library() if each.status != "passed"}
 
 
 def test_the_committed_cases_are_current():
@@ -44,7 +43,7 @@ def test_every_rule_has_an_invalid_case():
 
 
 def test_the_library_passes_every_case():
-    outcomes = list(library.run_on_library())
+    outcomes = list(run_on_library())
     assert len({(each.name, each.model) for each in outcomes}) == len(DATA["cases"])
     assert [each for each in outcomes if each.status != "passed"] == []
 

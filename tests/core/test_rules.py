@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mmhandoff.conformance.cases import load_cases
-from mmhandoff.conformance.library import checked
+from mmhandoff.conformance.cases import checked, load_cases
 from mmhandoff.core import InvalidHandoffError, MMHandoffError, TensorHandle, check
 from tests.support.layouts import Movie, Picture, edit, write
 from tests.support.refusals import refused

@@ -15,8 +15,8 @@ from mmhandoff.core import (
     TensorHandle,
     UnauthenticatedError,
 )
+from mmhandoff.rpc.channels import EncoderChannels
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
-from mmhandoff.transport.encoder_channels import EncoderChannels
 from tests.support import synthetic
 from tests.support.certificates import issue
 from tests.support.chats import ask, image
@@ -198,7 +198,7 @@ async def test_an_encoder_that_is_not_allowed_is_refused_and_never_called(rig):
     ],
 )
 def test_what_each_form_of_entry_allows(monkeypatch, entries, allowed, others):
-    monkeypatch.setattr("mmhandoff.transport.encoder_channels.open_channel", lambda to, tls: to)
+    monkeypatch.setattr("mmhandoff.rpc.channels.open_channel", lambda to, tls: to)
     channels = EncoderChannels(entries, None)
     assert [channels(address) for address in allowed] == allowed
     for address in others:

@@ -19,8 +19,8 @@ from mmhandoff.core import (
     Limits,
     OverloadedError,
 )
-from mmhandoff.transport.channel import open_channel
-from mmhandoff.transport.status import typed_errors
+from mmhandoff.rpc.channels import open_channel
+from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 from tests.support.layouts import edit
 from tests.support.refusals import refused
@@ -279,7 +279,7 @@ async def test_requests_cancelled_behind_a_slow_decode_do_not_keep_their_media(r
         uploads.append(weakref.ref(media := Media(*fields)))
         return media
 
-    monkeypatch.setattr("mmhandoff.server.encode.Media", tracked)
+    monkeypatch.setattr("mmhandoff.server.encoder.pipeline.Media", tracked)
     monkeypatch.setattr(rig.encoder, "prepare", lambda *given: gate.wait(60) and prepare(*given))
     async with rig.here() as client:
         calls = [asyncio.create_task(client.encode(request(recipe(4, seed=n)))) for n in range(5)]

@@ -12,8 +12,8 @@ from transformers.video_utils import load_video
 
 from mmhandoff.client import Frames
 from mmhandoff.core import Grid, InvalidRequestError, LimitExceededError, Limits, NotAllowedError
-from mmhandoff.transport.channel import open_channel
-from mmhandoff.transport.status import typed_errors
+from mmhandoff.rpc.channels import open_channel
+from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 from tests.media import clips
 from tests.support.chats import ask, image, noise, turn, video

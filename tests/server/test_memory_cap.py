@@ -9,8 +9,8 @@ from PIL import Image
 
 from mmhandoff.client import AsyncClient
 from mmhandoff.core import Grid, Span, to_proto
-from mmhandoff.transport.channel import open_channel
-from mmhandoff.transport.status import typed_errors
+from mmhandoff.rpc.channels import open_channel
+from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc, prefill_pb2, prefill_pb2_grpc
 from tests.support.chats import ask, image, video
 from tests.support.layouts import edit

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from mmhandoff.cli import sample_clip
 from mmhandoff.cli.options import DEFAULT_MODEL
 from mmhandoff.client import AsyncClient, Frames
 from mmhandoff.core import TensorHandle
+from mmhandoff.diagnostics import sample_clip
 from tests.support import services
 from tests.support.chats import ask, image, noise, turn, video
 from tests.support.layouts import edit

@@ -25,7 +25,7 @@ SECRET = "hunter2"
 CALLER = """
 import sys
 from mmhandoff.client import Client
-from mmhandoff.server.tracing import exporting_spans
+from mmhandoff.server.telemetry import exporting_spans
 from opentelemetry import trace
 from tests.support.synthetic import recipe, request
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmhandoff.server.text import TextStream
+from mmhandoff.server.prefill.text import TextStream
 from tests.support.tiny_models import small_vocabulary
 
 TOKENIZER = small_vocabulary()

@@ -15,7 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from mmhandoff.client import AsyncClient
-from mmhandoff.server import host
+from mmhandoff.server.encoder.service import serve as serve_encoder
+from mmhandoff.server.prefill.service import serve as serve_prefill
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
 
 MMHANDOFF = str(Path(sys.executable).with_name("mmhandoff"))
@@ -74,12 +75,12 @@ def both(model, *flags, encoder_flags=(), prefill_flags=(), **options):
 
 def encoder_here(backend, **settings):
     defaults = {"model": "", "listen": "127.0.0.1:0", "inline_bytes": 0, "drain_seconds": 0}
-    return host.encoder(EncoderSettings(**defaults | settings), backend)
+    return serve_encoder(EncoderSettings(**defaults | settings), backend)
 
 
 def prefill_here(engine, **settings):
     defaults = {"model": "", "listen": "127.0.0.1:0", "drain_seconds": 0}
-    return host.prefill(PrefillSettings(**defaults | settings), engine)
+    return serve_prefill(PrefillSettings(**defaults | settings), engine)
 
 
 @asynccontextmanager

@@ -11,8 +11,8 @@ from PIL import Image
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.transformers.engine import TransformersEngine
-from mmhandoff.cli.tools import primers
 from mmhandoff.core import Limits, check
+from mmhandoff.diagnostics import primers
 from tests.media import clips
 from tests.support import layouts, services
 from tests.support.chats import noise

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from mmhandoff.cli.tools.dump import DELTA, LOOSE_IDS, POSITIONS
-from mmhandoff.cli.tools.dump import IDS as IDS_KEYS
 from mmhandoff.client import Frames
 from mmhandoff.core import Grid, Lease, TensorHandle
+from mmhandoff.diagnostics.dump import DELTA, LOOSE_IDS, POSITIONS
+from mmhandoff.diagnostics.dump import IDS as IDS_KEYS
 from tests.server.test_rebuilt_prompt import INDICES, QUESTION, SIZE
 from tests.support import services, tiny_models
 from tests.support.chats import ask

@@ -1,4 +1,3 @@
-import inspect
 import math
 import os
 import random
@@ -14,13 +13,13 @@ from google.protobuf import json_format
 from PIL import Image
 
 from mmhandoff import core
-from mmhandoff.cli.input_file import read_handoff
-from mmhandoff.cli.tools import every_rule, plot
-from mmhandoff.cli.tools.diff import diff
-from mmhandoff.cli.tools.inspect import inspect as inspect_command
-from mmhandoff.cli.tools.prompt import prompt_of
+from mmhandoff.cli.diff import diff
+from mmhandoff.cli.inspect import inspect as inspect_command
 from mmhandoff.client import save
 from mmhandoff.core import Lease, Span, rules
+from mmhandoff.diagnostics import plot
+from mmhandoff.diagnostics.files import read_handoff
+from mmhandoff.diagnostics.prompt import prompt_of
 from tests.support.fuzzing import mutations
 from tests.support.layouts import Movie, Picture, edit, model, with_positions, write
 from tests.tools.command import mmhandoff
@@ -85,13 +84,6 @@ def test_a_rule_that_cannot_run_is_named_with_the_fault_in_its_way(put):
     assert "not checked the values of positions, because of mrope.length_mismatch" in done.words
 
 
-def test_it_knows_each_of_the_cores_rules():
-    def called(module):
-        return set(re.findall(r"\b(\w+\.\w+)\(handoff", inspect.getsource(module)))
-
-    assert called(every_rule) == called(rules) - {"header.same_model"}
-
-
 @pytest.mark.parametrize(
     "sample",
     [
@@ -108,7 +100,7 @@ def test_a_damaged_handoff_is_shown_or_refused_and_agrees_with_the_core(sample, 
         assert exit_status(diff, good, path, as_json=True) in ((2,) if status == 2 else (0, 1))
         if status < 2:
             handoff = read_handoff(path)
-            found, _ = every_rule.every_violation(handoff)
+            found, _ = rules.every_violation(handoff)
             assert set(core.violations(handoff)) <= set(found)
             assert bool(core.violations(handoff)) == bool(status)
         statuses.add(status)

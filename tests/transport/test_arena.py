@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmhandoff.transport import framing
+from mmhandoff.transport import grpc_stream
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.segment import Segment, map_segment, reclaim
 from mmhandoff.transport.threads import outlast
@@ -89,10 +89,10 @@ def test_only_our_own_segments_are_mapped_and_only_dead_ones_reclaimed(tmp_path)
 def test_framing_is_ordinary_protobuf_in_both_directions(size):
     data = bytes(range(256)) * (size // 256) + b"x" * (size % 256)
     whole = encoder_pb2.FetchResponse(block={"row_start": 7, "row_count": 2, "checksum": 3})
-    ours = framing.serialise(whole, memoryview(data))
+    ours = grpc_stream.serialise(whole, memoryview(data))
     whole.block.data = data
     assert encoder_pb2.FetchResponse.FromString(ours) == whole
     for message in (ours, whole.SerializeToString()):
-        response, found = framing.parse(message)
+        response, found = grpc_stream.parse(message)
         assert (response.block.row_start, bytes(found)) == (7, data)
-    assert framing.parse(ours)[1].obj is ours
+    assert grpc_stream.parse(ours)[1].obj is ours

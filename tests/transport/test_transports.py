@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from mmhandoff.core import CorruptDataError, InternalError, LeaseLostError
+from mmhandoff.rpc.address import split_address
+from mmhandoff.rpc.channels import open_channel
 from mmhandoff.transport import bulk_socket
-from mmhandoff.transport.address import split_address
-from mmhandoff.transport.channel import open_channel
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc, tensor_pb2
 from tests.support.layouts import edit
 from tests.support.refusals import refused

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from mmhandoff.adapters.interface import Expansion
-from mmhandoff.adapters.trtllm import fields
-from mmhandoff.adapters.trtllm.assembly import Encoded, assemble
+from mmhandoff.adapters.models.families import Timestamps
+from mmhandoff.adapters.trtllm import inputs
+from mmhandoff.adapters.trtllm.outputs import Encoded, assemble
 from mmhandoff.core import FrameGroup, Grid, Lease, Span, TensorHandle, check
 from tests.support import layouts
 from tests.support.layouts import Movie, Picture, edit, write
@@ -34,7 +35,7 @@ ENCODED = Encoded(
 )
 CHECKPOINT = SimpleNamespace(
     identity=layouts.model(),
-    family=SimpleNamespace(timestamp_text=lambda seconds: f"<{seconds}s>"),
+    family=SimpleNamespace(timestamps=Timestamps(lambda seconds: f"<{seconds}s>", "")),
     tokenizer=SimpleNamespace(
         backend_tokenizer=SimpleNamespace(decode=lambda ids: "".join(map(SPELLING.get, ids)))
     ),
@@ -95,7 +96,7 @@ def test_an_encoders_output_that_does_not_add_up_is_refused(rule, fault):
 
 
 def test_a_video_fills_every_layout_field():
-    assert fields.layout(check(assemble(CHECKPOINT, [VIDEO], ENCODED))) == {
+    assert inputs.layout_fields(check(assemble(CHECKPOINT, [VIDEO], ENCODED))) == {
         "prompt_token_ids": IDS,
         "multimodal_positions": [4],
         "multimodal_lengths": [8],
@@ -110,7 +111,7 @@ def test_a_video_fills_every_layout_field():
 def test_a_pruned_video_and_an_image_have_the_runs_that_are_left():
     # x t t S V V V V E t t S E t t S V E S P P E x
     kept = [True] * 4 + [False] * 4 + [False, True, False, False]
-    layout = fields.layout(check(write(1, Movie(3, kept=kept), Picture(1, 2), 1)))
+    layout = inputs.layout_fields(check(write(1, Movie(3, kept=kept), Picture(1, 2), 1)))
     assert len(layout.pop("prompt_token_ids")) == 23
     assert layout == {
         "multimodal_positions": [4, 19],
@@ -124,7 +125,7 @@ def test_a_pruned_video_and_an_image_have_the_runs_that_are_left():
 
 
 def hash_of(handoff):
-    [words] = fields.hashes(check(handoff))
+    [words] = inputs.hash_words(check(handoff))
     assert len(words) == 8 and all(type(word) is int and -(2**31) <= word < 2**31 for word in words)
     return tuple(words)
 
@@ -169,7 +170,7 @@ def test_a_video_that_moves_positions_before_its_first_pad_is_refused():
 
 
 def test_importing_the_adapter_imports_neither_torch_nor_the_engine():
-    code = "import sys, mmhandoff.adapters.trtllm.fields; print(*sys.modules)"
+    code = "import sys, mmhandoff.adapters.trtllm; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "mmhandoff.adapters.trtllm" in loaded
     assert not {"torch", "transformers", "tensorrt_llm"} & set(loaded)

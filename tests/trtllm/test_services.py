@@ -9,7 +9,7 @@ import pytest
 from transformers import GenerationConfig
 
 from mmhandoff.adapters import trtllm
-from mmhandoff.adapters.trtllm import fields, prefilling
+from mmhandoff.adapters.trtllm import inputs
 from mmhandoff.adapters.trtllm.engine import sampling_params
 from mmhandoff.client import Frames
 from mmhandoff.core import Grid, LeaseLostError, Limits, TensorHandle
@@ -110,7 +110,7 @@ async def test_an_edited_handoff_does_not_spoil_the_next_callers_answer(
         return [list(item.content_key[:8]) for item in checked.handoff.items]
 
     if is_control:
-        monkeypatch.setattr(fields, "hashes", as_claimed)
+        monkeypatch.setattr(inputs, "hash_words", as_claimed)
     async with await client.encode(question) as handoff:
         await client.generate(await alter(client, handoff), question).result()
         answer = await client.generate(handoff, question).result()
@@ -155,7 +155,7 @@ async def test_tokens_stream_and_a_caller_that_leaves_aborts_its_request(client,
 async def test_a_caller_that_leaves_during_the_export_strands_no_handle(
     client, engine, question, monkeypatch
 ):
-    reached, go_on, export = threading.Event(), threading.Event(), prefilling.export_mrope
+    reached, go_on, export = threading.Event(), threading.Event(), inputs.export_mrope
     ended, generate = asyncio.Event(), engine.generate
 
     def slowly(*arguments):
@@ -172,7 +172,7 @@ async def test_a_caller_that_leaves_during_the_export_strands_no_handle(
         ended.set()
         yield first.result()
 
-    monkeypatch.setattr(prefilling, "export_mrope", slowly)
+    monkeypatch.setattr(inputs, "export_mrope", slowly)
     monkeypatch.setattr(engine, "generate", cancelled)
     async with await client.encode(question) as handoff, client.generate(handoff) as stream:
         before = len(LEDGER.opens)

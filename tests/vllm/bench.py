@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
-from mmhandoff.adapters.hub import model_folder
+from mmhandoff.adapters.models.hub import model_folder
 from mmhandoff.adapters.vllm import describe, engine_args, render
 from mmhandoff.cli.run import DEFAULT_MODEL
 from mmhandoff.client import Client

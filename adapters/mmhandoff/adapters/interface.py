@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.handoff import Grid, Handoff
@@ -55,7 +55,6 @@ class Backend:
     chunk_tokens: int = 512
     prefix_cache_bytes: int = 0
     engine_args: Options = field(default_factory=dict)  # those that are not used must be refused
-    _intake: IntakeSettings = field(default_factory=IntakeSettings)  # for vLLM's workers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,3 +157,33 @@ class Engine(Protocol):
         Content keys have been confirmed, and `rows` is closed after the first step. An engine that
         stops of its own accord ends the answer, as "length".
         """
+
+
+# The protocols above are released, so they cannot gain members. These optional ones are not public.
+
+
+@runtime_checkable
+class DeviceRowSource(Protocol):
+    """A `RowSource` whose rows may be on a GPU."""
+
+    @property
+    def is_on_device(self) -> bool:
+        """If so, only `copy_to` gives the rows."""
+
+    async def copy_to(self, window: Window, address: int) -> None:
+        """Write the window's rows end to end, to device memory."""
+
+
+@runtime_checkable
+class ReadsDeviceRows(Protocol):
+    """An `Engine` that can use a `DeviceRowSource`, and so may be served by CUDA IPC."""
+
+    reads_device_rows: bool
+
+
+@runtime_checkable
+class FetchesInWorkers(Protocol):
+    """The class of an `Engine` whose own workers fetch rows, and so need the service's settings."""
+
+    def with_intake(self, backend: Backend, intake: IntakeSettings) -> Engine:
+        """A class method, which is called in place of the constructor."""

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from mmhandoff.core.errors import InternalError, InvalidRequestError, OverloadedError
 from mmhandoff.core.limits import Limits
-from mmhandoff.media.census import count, ends_inside_a_frame, read_counted
 from mmhandoff.media.display import Display
-from mmhandoff.media.sampling import MispredictedError, read_predicted
-from mmhandoff.media.survey import Survey, predict, survey_track
+from mmhandoff.media.full_scan import ends_inside_a_frame, full_scan, read_scanned
+from mmhandoff.media.packet_index import PacketIndex, index_packets, predict
+from mmhandoff.media.seeking import MispredictedError, read_predicted
 from mmhandoff.media.timing import Timing
 from mmhandoff.media.track import open_track
 
@@ -56,43 +56,47 @@ def decode_video(data: bytes | bytearray, choose: Sampler, limits: Limits) -> Cl
 
 def _decode(data: bytes | bytearray, choose: Sampler, limits: Limits) -> Clip:
     with open_track(data, limits) as track:
-        survey = survey_track(track)
-    width, height = survey.display.size
+        packet_index = index_packets(track)
+    width, height = packet_index.display.size
     limits.enforce("image_pixels", width * height, f"pixels in a frame shown at {width}x{height}")
-    if survey.hides_a_cut and ends_inside_a_frame(data, survey, limits):
-        survey.is_broken[-1] = True
-    elif survey.is_regular:
+    if packet_index.hides_a_cut and ends_inside_a_frame(data, packet_index, limits):
+        packet_index.is_broken[-1] = True
+    elif packet_index.is_regular:
         with suppress(MispredictedError):
-            return _decode_predicted(data, survey, choose, limits)
-    return _decode_counted(data, survey, choose, limits)
+            return _decode_predicted(data, packet_index, choose, limits)
+    return _decode_scanned(data, packet_index, choose, limits)
 
 
 def _decode_predicted(
-    data: bytes | bytearray, survey: Survey, choose: Sampler, limits: Limits
+    data: bytes | bytearray, packet_index: PacketIndex, choose: Sampler, limits: Limits
 ) -> Clip:
-    order = predict(survey)
-    clip = _blank_clip(survey.display, survey.timing(order, survey.stamps[order]), choose, limits)
+    order = predict(packet_index)
+    clip = _blank_clip(
+        packet_index.display, packet_index.timing(order, packet_index.stamps[order]), choose, limits
+    )
     with open_track(data, limits) as track:
-        frames = read_predicted(track, survey, order, clip.indices)
-        _fill(clip, frames, survey.display)
+        frames = read_predicted(track, packet_index, order, clip.indices)
+        _fill(clip, frames, packet_index.display)
         for _ in frames:  # The rest is checked too: the count and the times rest on it.
             pass
     return clip
 
 
-def _decode_counted(
-    data: bytes | bytearray, survey: Survey, choose: Sampler, limits: Limits
+def _decode_scanned(
+    data: bytes | bytearray, packet_index: PacketIndex, choose: Sampler, limits: Limits
 ) -> Clip:
     with open_track(data, limits) as track:
-        census = count(track, survey)
-    clip = _blank_clip(survey.display, survey.timing(census.order, census.stamps), choose, limits)
+        scan = full_scan(track, packet_index)
+    clip = _blank_clip(
+        packet_index.display, packet_index.timing(scan.order, scan.stamps), choose, limits
+    )
     for index, seconds in zip(clip.indices, clip.times, strict=True):
-        if census.is_spoilt[index]:
+        if scan.is_spoilt[index]:
             raise InvalidRequestError(
                 "media.damaged", f"the video is damaged at or just before {seconds:.2f} s"
             )
     with open_track(data, limits) as track:
-        _fill(clip, read_counted(track, census), survey.display)
+        _fill(clip, read_scanned(track, scan), packet_index.display)
     return clip
 
 

@@ -8,23 +8,18 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 
-from mmhandoff.client.answer import Answer, Delta
-from mmhandoff.client.async_stream import AsyncStream
-from mmhandoff.client.connections import Connections
-from mmhandoff.client.deadline import Deadline
-from mmhandoff.client.encoded import AsyncEncoded
-from mmhandoff.client.encoders import Encoders
-from mmhandoff.client.prefill_peer import PrefillPeer
+from mmhandoff.client.answer import Answer, AsyncStream, Delta, Emit
+from mmhandoff.client.connections import Connections, Deadline
+from mmhandoff.client.encoders import AsyncEncoded, Encoders
+from mmhandoff.client.prefill import PrefillPeer
 from mmhandoff.client.request import ChatUpload, Request, read_chat, read_sampling, snapshot
 from mmhandoff.core.errors import InvalidRequestError, LeaseLostError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.transport.metadata import REQUEST_ID_FORM, traced
-from mmhandoff.transport.tls import Tls
+from mmhandoff.rpc.credentials import Tls
+from mmhandoff.rpc.metadata import REQUEST_ID_FORM, traced
 from mmhandoff.v1 import encoder_pb2, prefill_pb2
 
 _log = logging.getLogger("mmhandoff.client")
-
-Emit = Callable[[Delta], None]
 
 
 class AsyncClient:

@@ -9,13 +9,12 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from mmhandoff.client.answer import Answer, Delta
+from mmhandoff.client.answer import Answer, AsyncStream, Delta
 from mmhandoff.client.async_client import AsyncClient
-from mmhandoff.client.async_stream import AsyncStream
-from mmhandoff.client.encoded import AsyncEncoded
+from mmhandoff.client.encoders import AsyncEncoded
 from mmhandoff.client.request import Request
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.transport.tls import Tls
+from mmhandoff.rpc.credentials import Tls
 
 P = ParamSpec("P")
 T = TypeVar("T")

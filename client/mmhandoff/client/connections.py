@@ -1,18 +1,20 @@
-"""A client's channels."""
+"""What all of a client's calls share: its channels, and one deadline for each request."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import grpc
 
 from mmhandoff.core.errors import CallCancelledError, InvalidRequestError
-from mmhandoff.transport.channel import open_channel
-from mmhandoff.transport.metadata import Metadata, outgoing
-from mmhandoff.transport.tls import Tls
-from mmhandoff.transport.tokens import valid_token
+from mmhandoff.rpc.channels import open_channel
+from mmhandoff.rpc.credentials import Tls, valid_token
+from mmhandoff.rpc.metadata import Metadata, outgoing
+
+_FOR_EVER = 1e8  # gRPC takes a more distant deadline for one that has passed
 
 
 class Connections:
@@ -52,3 +54,12 @@ class Connections:
 def no_address(service: str) -> InvalidRequestError:
     message = f"this call needs a client that was given {service}=ADDRESS"
     return InvalidRequestError("argument.invalid", message)
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self._at = None if timeout is None or timeout > _FOR_EVER else time.monotonic() + timeout
+
+    @property
+    def left(self) -> float | None:
+        return None if self._at is None else max(self._at - time.monotonic(), 1e-6)

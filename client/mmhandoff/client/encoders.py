@@ -1,20 +1,23 @@
-"""Several encoders: which one a request goes to, and which next if that one fails."""
+"""The SDK's encoders: the calls on one, the care of its leases, and the choice among several."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from mmhandoff.client.connections import Connections, no_address
-from mmhandoff.client.deadline import Deadline
-from mmhandoff.client.encoded import AsyncEncoded
-from mmhandoff.client.encoder_peer import EncoderPeer
+from mmhandoff.client.answer import named_timings
+from mmhandoff.client.connections import Connections, Deadline, no_address
 from mmhandoff.client.request import ChatUpload
+from mmhandoff.core import wire
+from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     InvalidRequestError,
     LeaseLostError,
@@ -23,14 +26,153 @@ from mmhandoff.core.errors import (
     UnavailableError,
 )
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.tensor import TensorHandle
+from mmhandoff.rpc.channels import UPLOAD_HEADER
+from mmhandoff.rpc.status import typed_errors
+from mmhandoff.transport.arena import Arena
+from mmhandoff.transport.grpc_stream import GrpcReceiver
+from mmhandoff.transport.reader import Intake, RowReader
+from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
+
+_UPLOAD_BYTES = 1 << 20
+_DOWN_SECONDS = 5.0
+
+_log = logging.getLogger("mmhandoff.client")
+
+_RELEASE_SECONDS = 5.0
+_BRIEF_SECONDS = 0.25
+
+_releases: set[asyncio.Task[None]] = set()  # a task that nobody holds may be collected
 
 T = TypeVar("T")
 
-_log = logging.getLogger("mmhandoff.client")
 
 # Another encoder is tried after these. If all fail, the kind that comes first here is raised: an
 # overload has a hint, and a lease is lost only if every encoder says so.
 _PASSING = (OverloadedError, UnavailableError, LeaseLostError)
+
+
+class EncoderPeer:
+    def __init__(self, address: str, connections: Connections) -> None:
+        self.address = address
+        self._connections = connections
+        self._down_until = 0.0
+
+    @property
+    def is_down(self) -> bool:
+        """It failed a moment ago, so it is tried last, and not waited for."""
+        return time.monotonic() < self._down_until
+
+    def mark_down(self) -> None:
+        self._down_until = time.monotonic() + _DOWN_SECONDS
+
+    async def info(self, timeout: float | None) -> encoder_pb2.EncoderServiceInfoResponse:
+        request = encoder_pb2.EncoderServiceInfoRequest()
+        with self._stub() as stub:
+            return await stub.Info(request, timeout=timeout, metadata=self._connections.metadata())
+
+    async def encode(
+        self, upload: ChatUpload, early: bool, timeout: float | None
+    ) -> encoder_pb2.EncodeResponse:
+        async def messages() -> AsyncIterator[encoder_pb2.EncodeRequest]:
+            yield encoder_pb2.EncodeRequest(chat=upload.chat, return_early=early)
+            if UPLOAD_HEADER not in tuple(await call.initial_metadata()):
+                return
+            for data in upload.uploads:
+                for start in range(0, len(data), _UPLOAD_BYTES):
+                    yield encoder_pb2.EncodeRequest(data=bytes(data[start : start + _UPLOAD_BYTES]))
+
+        with self._stub(lambda: call.time_remaining()) as stub:
+            call = stub.Encode(messages(), timeout=timeout, metadata=self._connections.metadata())
+            return await call
+
+    async def renew(self, handoff: Handoff, timeout: float | None) -> float:
+        request = encoder_pb2.RenewRequest(lease_ids=[lease.id for lease in handoff.leases])
+        with self._stub() as stub:
+            call = stub.Renew(request, timeout=timeout, metadata=self._connections.metadata())
+            return (await call).lease_seconds
+
+    async def release(self, handoff: Handoff, timeout: float | None) -> None:
+        request = encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in handoff.leases])
+        with self._stub() as stub:
+            await stub.Release(request, timeout=timeout, metadata=self._connections.metadata())
+
+    async def fetch(self, handoff: Handoff, timeout: float | None) -> Handoff:
+        checked = check(handoff)
+        buffers = Arena(Arena.size_for(item.rows.num_bytes for item in handoff.items))
+        with self._connections.channel(self.address) as channel:
+            intake = Intake(lambda _: channel, [GrpcReceiver()], buffers, self._connections.token)
+            async with RowReader(checked, intake, timeout) as reader:
+                rows = await reader.read(checked.window(0, checked.num_tokens))
+                items = [
+                    replace(item, rows=replace(item.rows, source=TensorHandle.inline(array).source))
+                    for item, array in zip(handoff.items, rows, strict=True)
+                ]
+        return replace(handoff, items=tuple(items))
+
+    @contextmanager
+    def _stub(
+        self, time_remaining: Callable[[], float | None] = lambda: None
+    ) -> Iterator[encoder_pb2_grpc.EncoderServiceAsyncStub]:
+        name = f"the encoder at {self.address}"
+        with self._connections.channel(self.address) as channel, typed_errors(name, time_remaining):
+            yield encoder_pb2_grpc.EncoderServiceStub(channel)
+
+
+class AsyncEncoded:
+    """A handoff, whose rows the encoder holds for `lease_seconds`.
+
+    `async with` gives the handoff, renews its leases while the block runs, and then releases them.
+    """
+
+    def __init__(self, _peer: EncoderPeer, _response: encoder_pb2.EncodeResponse) -> None:
+        self.handoff = wire.from_proto(_response.handoff)
+        self.lease_seconds = _response.lease_seconds
+        self.timings: Mapping[str, float] = named_timings(_response.timings_ms)
+        self._peer = _peer
+        self._deadline = Deadline(None)  # after which a release is left to finish alone
+        self._renewal: asyncio.Task[None] | None = None
+        self._releasing: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Handoff:
+        if self.handoff.leases and self._renewal is None:
+            self._renewal = asyncio.create_task(self._keep_alive())
+        return self.handoff
+
+    async def __aexit__(self, *_: object) -> None:
+        self._let_go()
+        if self._releasing and not self._peer.is_down:
+            left = self._deadline.left
+            await asyncio.wait([self._releasing], timeout=left and max(left, _BRIEF_SECONDS))
+
+    def _let_go(self) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+            self._renewal, self._releasing = None, asyncio.create_task(self._release())
+            _releases.add(self._releasing)
+            self._releasing.add_done_callback(_releases.discard)
+
+    async def _keep_alive(self) -> None:
+        pause = third = self.lease_seconds / 3
+        while True:
+            await asyncio.sleep(pause)
+            pause = third / 4  # after a call that times out, only a third of the lease is left
+            try:
+                await self._peer.renew(self.handoff, third)
+                pause = third
+            except (LeaseLostError, InvalidRequestError):
+                return  # whoever needs the rows will report it, or the client has been closed
+            except MMHandoffError as error:
+                _log.warning("could not renew a lease, and will try again: %s", error)
+
+    async def _release(self) -> None:
+        # A failure here must not hide the block's own result or error.
+        try:
+            await self._peer.release(self.handoff, _RELEASE_SECONDS)
+        except MMHandoffError as error:
+            if isinstance(error, UnavailableError):
+                self._peer.mark_down()
+            _log.warning("could not release a lease, which will expire instead: %s", error)
 
 
 class Encoders:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from mmhandoff.client import frames, sources
+from mmhandoff.client.media import Frames, describe_frames, resolve
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.v1 import chat_pb2, prefill_pb2
@@ -116,12 +116,12 @@ def _part(entry: object, at: str, uploads: list[Upload], local_files: bool) -> c
     if source is not None:
         _refuse_others(part, ("type", kind, "cache_control"), at)
 
-    if kind == "video" and isinstance(source, frames.Frames):
-        described, pixels = frames.describe(source, at)
+    if kind == "video" and isinstance(source, Frames):
+        described, pixels = describe_frames(source, at)
         uploads.append(pixels)
         return chat_pb2.Part(frames=described)
     if isinstance(source, str | os.PathLike):
-        source = sources.resolve(os.fspath(source), at, local_files)
+        source = resolve(os.fspath(source), at, local_files)
     if isinstance(source, str):
         file = chat_pb2.MediaFile(url=_text(source, at))
     elif isinstance(source, bytes | bytearray | memoryview):

@@ -45,20 +45,25 @@ def save(handoff: Handoff, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Handoff:
     """Read what `save` wrote, with its rows inline. It is not checked."""
     try:
-        tensors = dict(safetensors.deserialize(Path(path).read_bytes()))  # type: ignore[no-untyped-call]
+        return parse_saved(Path(path).read_bytes(), os.fspath(path))
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}"
         raise InvalidRequestError("file.unreadable", message) from None
+
+
+def parse_saved(data: bytes, name: str) -> Handoff:
+    try:
+        tensors = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise _malformed(path, str(error)) from None
+        raise _malformed(name, str(error)) from None
     if "handoff" not in tensors:
-        raise _malformed(path, "it has no tensor named 'handoff'")
+        raise _malformed(name, "it has no tensor named 'handoff'")
     handoff = wire.from_bytes(bytes(tensors["handoff"]["data"]))
     items = []
     for index, item in enumerate(handoff.items):
         rows = tensors.pop(f"rows.{index}", None)
         if rows is None and isinstance(item.rows.source, InlineBytes):
-            raise _malformed(path, f"it has no tensor named 'rows.{index}'")
+            raise _malformed(name, f"it has no tensor named 'rows.{index}'")
         items.append(item if rows is None else _with_data(item, bytes(rows["data"])))
     return replace(handoff, items=tuple(items))
 
@@ -75,5 +80,5 @@ def _with_data(item: Item, data: bytes) -> Item:
     return replace(item, rows=replace(item.rows, source=replace(item.rows.source, data=data)))
 
 
-def _malformed(path: str | os.PathLike[str], reason: str) -> InvalidHandoffError:
-    return InvalidHandoffError("file.malformed", f"{path} is not a saved handoff: {reason}")
+def _malformed(name: str, reason: str) -> InvalidHandoffError:
+    return InvalidHandoffError("file.malformed", f"{name} is not a saved handoff: {reason}")

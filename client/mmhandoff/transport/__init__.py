@@ -1,1 +1,1 @@
-"""Both ends of each way to move rows, and what all gRPC peers share. Nothing here is public."""
+"""Both ends of each way to move rows, their memory, and the reader. Nothing here is public."""

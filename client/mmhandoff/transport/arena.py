@@ -143,7 +143,7 @@ class Arena:
         finally:
             if claim in self._claims:
                 self._claims.remove(claim)
-                self.look_again()
+                self.wake_waiters()
         if not claim.granted.done():
             error = OverloadedError(
                 "overload.held_bytes",
@@ -166,16 +166,16 @@ class Arena:
         stop = slot.start + self.size_for([num_bytes])
         self.used_bytes -= slot.stop - stop
         slot.stop = stop
-        self.look_again()
+        self.wake_waiters()
 
     def free(self, slot: Slot) -> None:
         with suppress(UnavailableError):  # a twin that has failed takes no new rows either
             self._stamp(slot, 0)
         self._slots.remove(slot)
         self.used_bytes -= slot.num_bytes
-        self.look_again()
+        self.wake_waiters()
 
-    def look_again(self) -> None:
+    def wake_waiters(self) -> None:
         """Call it when a slot has become evictable."""
         if self._claims:
             asyncio.get_running_loop().call_soon(self._serve_claims)

@@ -17,7 +17,7 @@ from functools import partial
 
 from mmhandoff.core.errors import CorruptDataError, UnavailableError
 from mmhandoff.core.tensor import Array, bytes_of, checksum
-from mmhandoff.transport.address import split_address
+from mmhandoff.rpc.address import split_address
 from mmhandoff.transport.arena import Slot
 from mmhandoff.transport.interface import Incoming, Outgoing, blocks_of, notice, verify_checksum
 from mmhandoff.transport.threads import run_to_end

@@ -12,10 +12,10 @@ from mmhandoff.core.errors import CorruptDataError, InvalidHandoffError, Unavail
 from mmhandoff.core.handoff import Item
 from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.rules.header import same_model
-from mmhandoff.transport import framing
+from mmhandoff.rpc.metadata import outgoing
+from mmhandoff.rpc.status import typed_errors
+from mmhandoff.transport import grpc_stream
 from mmhandoff.transport.interface import Block
-from mmhandoff.transport.metadata import outgoing
-from mmhandoff.transport.status import typed_errors
 from mmhandoff.v1 import encoder_pb2
 
 
@@ -89,7 +89,7 @@ class FetchCall:
         if not isinstance(message, bytes):
             raise CorruptDataError("fetch.truncated", f"{self._peer} ended a fetch early")
         try:
-            return framing.parse(message)
+            return grpc_stream.parse(message)
         except DecodeError as error:
             message_text = f"{self._peer} sent a message that is not a FetchResponse: {error}"
             raise CorruptDataError("fetch.block_misplaced", message_text) from None

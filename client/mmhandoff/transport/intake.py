@@ -8,18 +8,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmhandoff.rpc.channels import EncoderChannels
+from mmhandoff.rpc.credentials import Tls, channel_credentials, read_tokens
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.bulk_socket import BulkReceiver
 from mmhandoff.transport.cuda_ipc import CudaIpcReceiver
-from mmhandoff.transport.encoder_channels import EncoderChannels
 from mmhandoff.transport.gpu import Gpu
 from mmhandoff.transport.grpc_stream import GrpcReceiver
 from mmhandoff.transport.interface import Receiver
 from mmhandoff.transport.nixl import NixlReceiver, starting_nixl
 from mmhandoff.transport.reader import Intake
 from mmhandoff.transport.shared_memory import SharedMemoryReceiver
-from mmhandoff.transport.tls import Tls, channel_credentials
-from mmhandoff.transport.tokens import read_tokens
 
 _SWEEP_SECONDS = 2.0
 

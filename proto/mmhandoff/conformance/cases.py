@@ -1,10 +1,10 @@
-"""Reads `cases.json`, whose format docs/conformance.md describes."""
+"""Reads `cases.json`, whose format docs/conformance.md describes, and runs it on this library."""
 
 from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, Literal
@@ -12,10 +12,14 @@ from typing import Any, Literal
 from google.protobuf.json_format import ParseDict
 
 from mmhandoff.core import (
+    CheckedHandoff,
     InvalidHandoffError,
     LimitExceededError,
+    Limits,
     MMHandoffError,
     ModelIdentity,
+    check,
+    from_bytes,
     wire,
 )
 from mmhandoff.v1 import model_pb2
@@ -86,3 +90,33 @@ def require_refusal(case: Case, who: str, call: Callable[[], object]) -> None:
             raise Failed(f"{who} gave {error.rule} as {error.code}, not {kind.code}") from None
     else:
         raise Failed(f"{who} accepted it, but must refuse it as {expected}")
+
+
+def run_on_library() -> Iterator[Outcome]:
+    return (outcome_of(case, _attempt) for case in load_cases())
+
+
+def checked(case: Case) -> CheckedHandoff:
+    return check(from_bytes(case.handoff), model=case.receiver, limits=Limits(**case.limits))
+
+
+def _attempt(case: Case) -> None:
+    if case.rules:
+        require_refusal(case, "check", lambda: checked(case))
+        return
+    prompt = checked(case)
+    rows = [item.rows.array() for item in prompt.handoff.items]
+    for expected in case.windows:
+        start, stop = expected["start"], expected["stop"]
+        window = prompt.window(start, stop, pad_to=expected["size"])
+        for name, found in (
+            ("token_ids", window.token_ids[: stop - start]),
+            ("positions", window.positions[..., : stop - start]),
+            ("media_mask", window.media_mask),
+            ("rows", window.gather(rows)),
+        ):
+            if found.tolist() != expected[name]:
+                raise Failed(f"[{start}, {stop}) has {name} {found.tolist()}, not {expected[name]}")
+    following = prompt.decode_positions(prompt.num_tokens, prompt.num_tokens + 1)
+    if (following != case.next_position).any():
+        raise Failed(f"the next token is at {following.ravel().tolist()}, not {case.next_position}")

@@ -8,7 +8,7 @@ import signal
 import threading
 
 from mmhandoff.cli.main import main
-from mmhandoff.cli.report import one_line
+from mmhandoff.diagnostics.wording import one_line
 
 
 def _follow_parent() -> None:

@@ -8,18 +8,14 @@ from typing import Annotated
 
 import typer
 
-from mmhandoff.cli.answers import failing_with
 from mmhandoff.cli.flags import HELP
 from mmhandoff.cli.options import credentials
+from mmhandoff.cli.terminal import failing_with
 from mmhandoff.client import Client
-from mmhandoff.conformance.cases import Outcome
-from mmhandoff.conformance.library import run_on_library
-from mmhandoff.conformance.service import run_on_service
-
-app = typer.Typer()
+from mmhandoff.conformance.cases import Outcome, run_on_library
+from mmhandoff.diagnostics.conformance import run_on_service
 
 
-@app.command()
 def conformance(
     target: Annotated[
         str | None, typer.Option(help="A prefill service's address. Without it: this library.")

@@ -1,19 +1,20 @@
-"""One flag and one MMHANDOFF_* variable for each setting and each limit."""
+"""Makes a Typer command of a function whose parameters may be dataclasses. Each field is a flag.
+
+A parameter that is not annotated with its option is a setting: it has a line in `HELP`, and an
+MMHANDOFF_* variable.
+"""
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
-from dataclasses import MISSING, fields
-from typing import Any, TypeVar, get_type_hints
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import is_dataclass
+from typing import Annotated, Any, get_origin
 
 import typer
 
 from mmhandoff.core.limits import Limits
-from mmhandoff.server.settings import ServiceSettings
-
-S = TypeVar("S", bound=ServiceSettings)
 
 HELP = {
     "model": "A hub name or a folder.",
@@ -68,38 +69,36 @@ _MAY_BE_ZERO = (
     "inline_bytes",
     "prefix_cache_bytes",
 )
+_REPEATABLE = tuple[str, ...]
 
 
-def from_settings(
-    kind: type[S], limits: tuple[str, ...]
-) -> Callable[[Callable[[S], None]], Callable[..., None]]:
-    """Make a Typer command of a function that takes settings."""
+def command(function: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
+    """The fields in `without` get no flag, and keep their defaults."""
 
-    def decorate(serve: Callable[[S], None]) -> Callable[..., None]:
-        def command(**given: Any) -> None:
-            chosen = Limits(**{name: given.pop(name) for name in limits})
-            given |= {name: tuple(given[name] or ()) for name in _repeatable(kind)}
-            serve(kind(**given, limits=chosen))
+    def run(**given: Any) -> None:
+        _call(function, given)
 
-        parameters = [
-            *(_flag(kind, each.name, each.default) for each in fields(kind) if each.name in HELP),
-            *(_flag(Limits, name, getattr(Limits(), name)) for name in limits),
-        ]
-        command.__doc__ = serve.__doc__
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
-        return command
-
-    return decorate
+    flags = [flag for flag in _flags(function) if flag.name not in without]
+    run.__doc__ = function.__doc__
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run
 
 
-def _repeatable(kind: type[Any]) -> list[str]:
-    return [name for name, hint in get_type_hints(kind).items() if hint == tuple[str, ...]]
+def _flags(target: Any) -> Iterator[inspect.Parameter]:
+    for each in inspect.signature(target, eval_str=True).parameters.values():
+        each = each.replace(kind=each.KEYWORD_ONLY)
+        if is_dataclass(each.annotation):
+            yield from _flags(each.annotation)
+        elif get_origin(each.annotation) is Annotated:
+            yield each
+        else:
+            yield _setting(each, "Limits" if target is Limits else None)
 
 
-def _flag(kind: type[Any], name: str, default: object) -> inspect.Parameter:
-    hint = get_type_hints(kind)[name]
-    if name in _repeatable(kind):
+def _setting(parameter: inspect.Parameter, panel: str | None) -> inspect.Parameter:
+    name, hint, default = parameter.name, parameter.annotation, parameter.default
+    if hint == _REPEATABLE:
         hint, default = list[str] | None, None
 
     def in_range(number: float) -> float:
@@ -108,10 +107,21 @@ def _flag(kind: type[Any], name: str, default: object) -> inspect.Parameter:
         return number
 
     option = typer.Option(
-        ... if default is MISSING else default,
         help=HELP[name],
         envvar=f"MMHANDOFF_{name.upper()}",
         callback=in_range if hint in (int, float) else None,
-        rich_help_panel="Limits" if kind is Limits else None,
+        rich_help_panel=panel,
     )
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=hint)
+    return parameter.replace(annotation=Annotated[hint, option], default=default)
+
+
+def _call(target: Any, given: dict[str, Any]) -> Any:
+    arguments = {}
+    for name, each in inspect.signature(target, eval_str=True).parameters.items():
+        if is_dataclass(each.annotation):
+            arguments[name] = _call(each.annotation, given)
+        elif each.annotation == _REPEATABLE:
+            arguments[name] = tuple(given[name] or ())
+        elif name in given:
+            arguments[name] = given[name]
+    return target(**arguments)

@@ -10,10 +10,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from rich.console import Console
-
-from mmhandoff.cli.extras import needing
 from mmhandoff.cli.serve import READY
+from mmhandoff.cli.terminal import needing, progress_console
 from mmhandoff.core.errors import UnavailableError
 
 _STOP_SECONDS = 10
@@ -36,10 +34,10 @@ _NOT_INHERITED = tuple(
 def local_services(model: str, flags: Mapping[str, Sequence[str]]) -> Iterator[dict[str, str]]:
     """`flags` has a key for each service that is wanted, and so have the addresses."""
     with needing("transformers"):
-        from mmhandoff.adapters.hub import model_folder
+        from mmhandoff.adapters.models.hub import model_folder
     # Downloaded here, so that there is one progress bar and one copy.
     common = ["--model", str(model_folder(model)), "--listen=127.0.0.1:0", "--drain-seconds=0"]
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    console = progress_console()
     began = time.monotonic()
     with ExitStack() as stack:
         children = {

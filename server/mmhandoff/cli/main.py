@@ -15,8 +15,9 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import typer
 
-from mmhandoff.cli import conformance, dynamo, run, serve, tools
-from mmhandoff.cli.answers import show_error
+from mmhandoff.cli import check, conformance, diff, dynamo, encode, inspect, run, serve
+from mmhandoff.cli.flags import command
+from mmhandoff.cli.terminal import show_error
 from mmhandoff.core.errors import MMHandoffError
 
 app = typer.Typer(
@@ -25,12 +26,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("run")(run.run)
-app.command("encoder")(serve.encoder)
-app.command("prefill")(serve.prefill)
-app.add_typer(tools.app)
-app.add_typer(conformance.app)
-app.add_typer(dynamo.app, name="dynamo")
+app.command("run")(command(run.run))
+app.command("encoder")(command(serve.encoder, without=serve.EXTENSION_LIMITS))
+app.command("prefill")(command(serve.prefill, without=serve.MEDIA_LIMITS))
+app.command("encode")(command(encode.encode))
+app.command("inspect")(inspect.inspect)
+app.command("diff")(diff.diff)
+app.command("check")(command(check.check))
+app.command("conformance")(conformance.conformance)
+
+workers = typer.Typer(
+    help="Workers that put the services behind NVIDIA Dynamo.", no_args_is_help=True
+)
+workers.command("encode")(command(dynamo.encode))
+workers.command("generate")(command(dynamo.generate))
+app.add_typer(workers, name="dynamo")
 
 
 def main(on_error: Callable[[MMHandoffError], None] = show_error) -> None:

@@ -1,9 +1,8 @@
 """The options that several commands share. Each field of a group here is a flag."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +11,8 @@ import typer
 from mmhandoff.cli.flags import HELP
 from mmhandoff.cli.local_services import local_services
 from mmhandoff.client import Tls
-from mmhandoff.client.sources import resolve
-from mmhandoff.transport.tokens import read_tokens
+from mmhandoff.client.media import resolve
+from mmhandoff.rpc.credentials import read_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -31,33 +30,6 @@ def _started(help: str, **more: Any) -> Any:
 
 
 AsJson = Annotated[bool, option("--json", help="Print JSON.")]
-
-
-def with_groups(function: Callable[..., None]) -> Callable[..., None]:
-    """Make a Typer command of a function, some of whose parameters are groups."""
-    own = inspect.signature(function).parameters
-    groups: dict[str, Any] = {
-        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
-    }
-
-    def command(**given: Any) -> None:
-        made = {
-            name: kind(**{field.name: given.pop(field.name) for field in fields(kind)})
-            for name, kind in groups.items()
-        }
-        function(**made, **given)
-
-    parameters = [
-        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, parameter in own.items()
-        for each in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
-        )
-    ]
-    command.__doc__ = function.__doc__
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
-    return command
 
 
 def credentials(

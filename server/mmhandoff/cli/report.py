@@ -8,7 +8,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from mmhandoff.client import Answer
-from mmhandoff.core import Handoff, Item, MMHandoffError, to_bytes
+from mmhandoff.core import Handoff, Item, to_bytes
+from mmhandoff.diagnostics.wording import counted
 
 _STAGES = (
     "upload",
@@ -34,23 +35,6 @@ def record(answer: Answer, with_layout: bool) -> dict[str, Any]:
         "timings": answer.timings,
     }
     return fields | _layout(answer.handoff) if with_layout else fields
-
-
-def error_record(error: MMHandoffError) -> dict[str, Any]:
-    return {"error": {"code": error.code, "rule": error.rule, "message": error.message}}
-
-
-def one_line(error: MMHandoffError) -> str:
-    return printable(" ".join(str(error).split()))
-
-
-def printable(text: str) -> str:
-    """A string from a file or a peer could hold a terminal's control codes."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _layout(handoff: Handoff) -> dict[str, Any]:

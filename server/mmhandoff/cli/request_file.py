@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mmhandoff.cli.input_file import json_text, json_values, read_bytes
 from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.diagnostics.files import json_text, json_values, read_bytes
 
 _RULE = "request_file.malformed"
 
@@ -19,29 +19,32 @@ def read_requests(path: Path) -> list[Any]:
 
 def parse(data: bytes, name: str) -> list[Any]:
     try:
-        text = json_text(data)
+        requests = _requests(data, name)
     except ValueError as error:
         raise InvalidRequestError(_RULE, f"{name}: {error}") from None
-    try:
-        requests = json_values(text)
-        if len(requests) == 1 and isinstance(requests[0], list):
-            [requests] = requests
-    except ValueError as error:
-        lines = text.split("\n")
-        # The lines of an array or an indented object are not requests, so they fail together.
-        if text.lstrip().startswith(("[", "{\n")):
-            raise InvalidRequestError(_RULE, f"{name}: {error}") from None
-        requests = [
-            request
-            for number, line in enumerate(lines, 1)
-            for request in _line(line, f"{name}, line {number}")
-        ]
     if not requests:
         raise InvalidRequestError(_RULE, f"{name} holds no requests")
     return requests
 
 
-def _line(line: str, where: str) -> list[Any]:
+def _requests(data: bytes, name: str) -> list[Any]:
+    try:
+        values = json_values(data)
+    except ValueError:
+        # The lines of an array or an indented object are not requests, so they fail together.
+        encoding = json.detect_encoding(data)
+        if data.decode(encoding, "replace").lstrip().startswith(("[", "{\n", "{\r")):
+            raise
+        utf8 = data if encoding.startswith("utf-8") else json_text(data).encode()
+        return [
+            request
+            for number, line in enumerate(utf8.splitlines(), 1)
+            for request in _line(line, f"{name}, line {number}")
+        ]
+    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
+def _line(line: bytes, where: str) -> list[Any]:
     try:
         return json_values(line)
     except json.JSONDecodeError as error:

@@ -1,21 +1,27 @@
 """`mmhandoff run`: questions through both services, or a saved handoff through prefill."""
 
+from __future__ import annotations
+
 import asyncio
+import json
+import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from mmhandoff.cli.answers import answer_all, failing_with
-from mmhandoff.cli.input_file import read_handoff
-from mmhandoff.cli.options import DEFAULT_MODEL, Question, Services, option, refuse, with_groups
+from mmhandoff.cli import report
+from mmhandoff.cli.options import DEFAULT_MODEL, Question, Services, option, refuse
 from mmhandoff.cli.request_file import read_requests
-from mmhandoff.client import AsyncClient, AsyncStream
+from mmhandoff.cli.terminal import failing_with, show_error
+from mmhandoff.client import Answer, AsyncClient, AsyncStream
 from mmhandoff.core import check
+from mmhandoff.core.errors import MMHandoffError
+from mmhandoff.diagnostics.files import read_handoff
 
 
-@with_groups
 def run(
     *,
     asked: Question,
@@ -70,6 +76,56 @@ def run(
 
     with services.reached(*needed) as connection:
         client = AsyncClient(**connection)
-        failures = asyncio.run(answer_all(client, ask, bodies, as_json, layout, concurrency))
+        failures = asyncio.run(_answer_all(client, ask, bodies, as_json, layout, concurrency))
     if failures:
         raise typer.Exit(1)
+
+
+async def _answer_all(
+    client: AsyncClient,
+    ask: Callable[[AsyncClient, Any], AsyncStream],
+    bodies: list[Any],
+    as_json: bool,
+    layout: bool,
+    concurrency: int,
+) -> int:
+    """Print each outcome in input order, and count the failures. One does not stop the rest."""
+    slots = asyncio.Semaphore(concurrency)
+    streams_text = not as_json and concurrency == 1
+
+    async def answer(body: Any, earlier: asyncio.Task[bool] | None) -> bool:
+        outcome: Answer | MMHandoffError = body
+        async with slots:
+            if not isinstance(body, MMHandoffError):
+                outcome = await _outcome(ask(client, body), streams_text)
+        if earlier and not earlier.done():  # output is in input order
+            await earlier
+        if isinstance(outcome, MMHandoffError):
+            show_error(outcome, as_json)
+        elif as_json:
+            print(json.dumps(report.record(outcome, layout)), flush=True)
+        else:
+            print("" if streams_text else outcome.text.lstrip(), flush=True)
+            print(f"\n{report.summary(outcome)}\n", file=sys.stderr)
+        return isinstance(outcome, MMHandoffError)
+
+    async with client:
+        tasks: list[asyncio.Task[bool]] = []
+        for body in bodies:
+            tasks.append(asyncio.create_task(answer(body, tasks[-1] if tasks else None)))
+        return sum(await asyncio.gather(*tasks))
+
+
+async def _outcome(stream: AsyncStream, streams_text: bool) -> Answer | MMHandoffError:
+    has_begun = False
+    try:
+        async with stream:
+            async for delta in stream:
+                if streams_text and (text := delta.text if has_begun else delta.text.lstrip()):
+                    print(text, end="", flush=True)
+                    has_begun = True
+            return await stream.result()
+    except MMHandoffError as error:
+        if has_begun:
+            print(flush=True)
+        return error

@@ -5,52 +5,44 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-from dataclasses import fields
 from functools import partial
+from importlib import import_module
 
-from mmhandoff.cli.extras import needing
-from mmhandoff.cli.flags import from_settings
-from mmhandoff.core.limits import Limits
+from mmhandoff.cli.terminal import needing
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings, ServiceSettings
 
 READY = "listening on "
 
-_LIMITS = [each.name for each in fields(Limits)]
-_MEDIA_LIMITS = ("max_media_bytes", "max_image_pixels", "max_video_pixels", "max_frames")
+# Limits that only one of the services enforces.
+MEDIA_LIMITS = ("max_media_bytes", "max_image_pixels", "max_video_pixels", "max_frames")
+EXTENSION_LIMITS = ("max_extension_bytes", "max_extension_depth")
 
 
-@from_settings(EncoderSettings, tuple(name for name in _LIMITS if "extension" not in name))
 def encoder(settings: EncoderSettings) -> None:
     """Serve the vision tower: media in, handoffs out."""
-    _serve("encoder", "mmhandoff.encoders", settings)
+    _serve("encoder", settings)
 
 
-@from_settings(PrefillSettings, tuple(name for name in _LIMITS if name not in _MEDIA_LIMITS))
 def prefill(settings: PrefillSettings) -> None:
     """Serve the language model: handoffs in, tokens out."""
-    _serve(
-        "prefill",
-        "mmhandoff.engines",
-        settings,
-        chunk_tokens=settings.chunk_tokens,
-        prefix_cache_bytes=settings.prefix_cache_bytes,
-        _intake=settings.intake,
-    )
+    _serve("prefill", settings)
 
 
-def _serve(name: str, group: str, settings: ServiceSettings, **for_backend: object) -> None:
+def _serve(name: str, settings: ServiceSettings) -> None:
     if as_json := settings.log_format == "json":  # a progress bar is not a JSON line
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with needing(settings.engine):
-        from mmhandoff.server import backends, host, listening, logs, tracing
-    logs.start_logging(name, as_json)
+        from mmhandoff.server import backends, host, listening, telemetry
+
+        serve = import_module(f"mmhandoff.server.{name}.service").serve
+
+    telemetry.start_logging(name, as_json)
     listening.try_settings(settings)
     listening.warn_of_exposure(settings)
-    with tracing.exporting_spans(name):
-        backend = backends.load(group, settings, **for_backend)
+    with telemetry.exporting_spans(name):
+        backend = backends.load(settings)
         try:
-            service = partial(getattr(host, name), settings, backend)
-            status = asyncio.run(host.until_stopped(service, _announce))
+            status = asyncio.run(host.until_stopped(partial(serve, settings, backend), _announce))
         finally:
             if close := getattr(backend, "close", None):
                 close()

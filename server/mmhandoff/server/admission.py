@@ -1,12 +1,26 @@
-"""Bounds the requests in progress, and so the memory that they can hold."""
+"""What a service admits: how many requests, how long a prompt, which features. `Info` says so."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
 
-from mmhandoff.core.errors import OverloadedError, UnavailableError
+from mmhandoff.core import wire
+from mmhandoff.core.errors import (
+    InvalidHandoffError,
+    LimitExceededError,
+    OverloadedError,
+    UnavailableError,
+)
+from mmhandoff.core.handoff import FEATURES, MAJOR, MINOR
+from mmhandoff.core.limits import Limits
+from mmhandoff.core.model import ModelIdentity
+from mmhandoff.core.rules import header
+from mmhandoff.server.settings import ServiceSettings
+from mmhandoff.v1 import info_pb2, model_pb2
 
 _SHORTEST_HINT, _LONGEST_HINT = 0.1, 30.0
 _WEIGHT_OF_LATEST = 0.2
@@ -44,3 +58,41 @@ class Admission:
         if self.in_progress >= self._max_requests:
             message = f"{self.in_progress} requests are in progress, which is max_requests"
             raise OverloadedError("overload.requests", message)
+
+
+def max_prompt_tokens(limits: Limits, context_tokens: int) -> int:
+    return min(limits.max_prompt_tokens, context_tokens - 1)  # an answer takes at least one
+
+
+def require_fit(num_tokens: int, max_tokens: int, qualifier: str = "") -> None:
+    if num_tokens > max_tokens:
+        raise LimitExceededError(
+            "limit.prompt_tokens",
+            f"the prompt has {qualifier}{num_tokens} tokens, but the model's context and "
+            f"max_prompt_tokens allow {max_tokens}",
+            "messages",
+        )
+
+
+def require_features(names: Iterable[str]) -> None:
+    for broken in header.features(names, "request", "required_features"):
+        raise InvalidHandoffError(broken.rule, broken.message, broken.field)
+
+
+def service_info(
+    settings: ServiceSettings, model: ModelIdentity, transports: list[str], **own_limits: int
+) -> info_pb2.ServiceInfo:
+    limits = asdict(settings.limits) | {
+        "max_requests": settings.max_requests,
+        "max_held_bytes": settings.max_held_bytes,
+    }
+    return info_pb2.ServiceInfo(
+        major=MAJOR,
+        minor=MINOR,
+        features=FEATURES,
+        software=f"mmhandoff {version('mmhandoff')}",
+        engine=settings.engine,
+        model=wire.write(model, model_pb2.ModelIdentity),
+        limits=limits | own_limits,
+        transports=["inline", *transports],
+    )

@@ -5,20 +5,23 @@ from __future__ import annotations
 import json
 import logging
 import time
+from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from mmhandoff.adapters.hub import model_folder
-from mmhandoff.adapters.interface import Backend
+from mmhandoff.adapters.interface import Backend, FetchesInWorkers
+from mmhandoff.adapters.models.hub import model_folder
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.server.settings import ServiceSettings
+from mmhandoff.server.settings import PrefillSettings, ServiceSettings
 
 _log = logging.getLogger("mmhandoff.server")
 
 
-def load(group: str, settings: ServiceSettings, **extra: Any) -> Any:
-    known = entry_points(group=group)
+def load(settings: ServiceSettings) -> Any:
+    """An `Engine` for prefill's settings, and otherwise an `Encoder`."""
+    prefill = settings if isinstance(settings, PrefillSettings) else None
+    known = entry_points(group="mmhandoff.engines" if prefill else "mmhandoff.encoders")
     if settings.engine not in known.names:
         message = f"engine {settings.engine!r} is not one of {', '.join(sorted(known.names))}"
         raise InvalidRequestError("setting.invalid", message)
@@ -34,9 +37,17 @@ def load(group: str, settings: ServiceSettings, **extra: Any) -> Any:
             dtype=settings.dtype,
             limits=settings.limits,
             engine_args=engine_args,
-            **extra,
         )
-        loaded = kind(backend)
+        if prefill:
+            backend = replace(
+                backend,
+                chunk_tokens=prefill.chunk_tokens,
+                prefix_cache_bytes=prefill.prefix_cache_bytes,
+            )
+        if prefill and isinstance(kind, FetchesInWorkers):
+            loaded = kind.with_intake(backend, prefill.intake)
+        else:
+            loaded = kind(backend)
     except ImportError as error:
         missing = error.name or " ".join(str(error).split())[:200]
         raise InvalidRequestError(

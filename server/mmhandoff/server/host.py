@@ -1,68 +1,80 @@
-"""Puts a service together, and runs it until it is told to stop."""
+"""Runs a service on its ports, and drains it when it is told to stop."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import signal
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import Protocol
 
 import grpc
+from aiohttp import web
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from mmhandoff.adapters.interface import Encoder, Engine
-from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.server import rpc
-from mmhandoff.server.calls import observed
-from mmhandoff.server.encoder_service import EncoderService
-from mmhandoff.server.listening import bind
-from mmhandoff.server.prefill_service import PrefillService
-from mmhandoff.server.settings import EncoderSettings, PrefillSettings, ServiceSettings
-from mmhandoff.server.status_page import status_page
-from mmhandoff.server.stopping import Stop
-from mmhandoff.server.transports import open_senders
-from mmhandoff.transport.intake import open_intake
-from mmhandoff.transport.tokens import read_tokens
-from mmhandoff.v1 import encoder_pb2, prefill_pb2
+from mmhandoff.rpc.address import join_address
+from mmhandoff.rpc.credentials import read_tokens
+from mmhandoff.server.admission import Admission
+from mmhandoff.server.handler import Handler, observed
+from mmhandoff.server.listening import listen_on
+from mmhandoff.server.settings import ServiceSettings
+from mmhandoff.server.telemetry import Metrics
 
 _log = logging.getLogger("mmhandoff.server")
+
+_POLL_SECONDS = 0.02
+
 
 _GRACE_SECONDS = 1.0  # for last messages to leave, once the work is done
 
 
-@asynccontextmanager
-async def encoder(
-    settings: EncoderSettings, backend: Encoder, stop: Stop | None = None
-) -> AsyncIterator[str]:
-    """Serves for the length of the block, and gives its address."""
-    server, address = bind(settings)
-    advertised = settings.advertise or address
-    with ExitStack() as resources:
-        arena, senders = open_senders(settings, advertised, resources)
-        service = EncoderService(settings, backend, arena, senders, advertised)
-        descriptor = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"]
-        async with _serving(server, descriptor, service, settings, stop or Stop()):
-            yield address
+class Service(Protocol):
+    """It also has a method for each RPC of its descriptor."""
+
+    descriptor: ServiceDescriptor
+    listens_while_draining: bool
+    admission: Admission
+    metrics: Metrics
+
+    def is_idle(self) -> bool: ...
 
 
-@asynccontextmanager
-async def prefill(
-    settings: PrefillSettings, engine: Engine, stop: Stop | None = None
-) -> AsyncIterator[str]:
-    """Serves for the length of the block, and gives its address."""
-    if settings.gpu is not None and not getattr(engine, "reads_device_rows", False):
-        message = f"engine {settings.engine!r} takes rows from host memory, so not by CUDA IPC"
-        raise InvalidRequestError("setting.invalid", message)
-    server, address = bind(settings)
-    with ExitStack() as resources:
-        intake = open_intake(settings.intake, resources)
-        service = PrefillService(settings, engine, intake)
-        descriptor = prefill_pb2.DESCRIPTOR.services_by_name["PrefillService"]
-        async with _serving(server, descriptor, service, settings, stop or Stop()):
-            yield address
+class Stop:
+    def __init__(self) -> None:
+        self.asked = asyncio.Event()
+        self.has_failed = False
+        self._is_urgent = False
+
+    def on_signals(self) -> None:
+        """The first signal begins a drain, and a second ends it."""
+
+        def signalled() -> None:
+            self._is_urgent = self.asked.is_set()
+            self.asked.set()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signalled)
+
+    def fail(self) -> None:
+        self.has_failed = True
+        self.asked.set()
+
+    async def drain(self, is_idle: Callable[[], bool], seconds: float) -> None:
+        if is_idle() or not seconds:
+            return
+        _log.info("draining for up to %g s; a second signal stops at once", seconds)
+        give_up = time.monotonic() + seconds
+        while not is_idle():
+            if self._is_urgent or time.monotonic() >= give_up:
+                _log.warning("stopping with work unfinished")
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def until_stopped(
@@ -79,18 +91,14 @@ async def until_stopped(
 
 
 @asynccontextmanager
-async def _serving(
-    server: grpc.aio.Server,
-    descriptor: ServiceDescriptor,
-    service: EncoderService | PrefillService,
-    settings: ServiceSettings,
-    stop: Stop,
+async def serving(
+    server: grpc.aio.Server, service: Service, settings: ServiceSettings, stop: Stop
 ) -> AsyncIterator[None]:
-    admission, metrics = service.admission, service.metrics
+    admission, metrics, descriptor = service.admission, service.metrics, service.descriptor
     metrics.queue_depth.labels("requests").set_function(lambda: admission.in_progress)
     tokens = read_tokens(settings.token_file)
     observe = partial(observed, metrics=metrics, on_death=stop.fail)
-    server.add_generic_rpc_handlers([rpc.Handler(descriptor, service, tokens, observe)])
+    server.add_generic_rpc_handlers([Handler(descriptor, service, tokens, observe)])
     status = health.aio.HealthServicer()
     await status.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
@@ -101,16 +109,47 @@ async def _serving(
         await server.start()
         stack.push_async_callback(server.stop, _GRACE_SECONDS)
         if settings.metrics_listen:
-            page = status_page(settings.metrics_listen, metrics, lambda: not admission.is_draining)
+            page = _status_page(settings.metrics_listen, metrics, lambda: not admission.is_draining)
             await stack.enter_async_context(page)
         try:
             yield
         finally:
             admission.is_draining = True
             await status.enter_graceful_shutdown()
-            if isinstance(service, PrefillService):
-                # Callers then reconnect, through any load balancer, to another service. An encoder
-                # cannot do this, since its leases need new calls.
+            if not service.listens_while_draining:
                 closing = asyncio.create_task(server.stop(settings.drain_seconds + _GRACE_SECONDS))
                 stack.callback(closing.cancel)
             await stop.drain(service.is_idle, settings.drain_seconds)
+
+
+@asynccontextmanager
+async def _status_page(
+    address: str, metrics: Metrics, is_ready: Callable[[], bool]
+) -> AsyncIterator[None]:
+    async def scrape(_: web.Request) -> web.Response:
+        body = generate_latest(metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def ready(_: web.Request) -> web.Response:
+        if is_ready():
+            return web.Response(text="ready\n")
+        return web.Response(text="draining\n", status=503)
+
+    application = web.Application()
+    application.add_routes([web.get("/metrics", scrape), web.get("/ready", ready)])
+    runner = web.AppRunner(application, access_log=None, logger=_silent(), shutdown_timeout=1)
+    await runner.setup()
+    try:
+        listener = listen_on(address)
+        await web.SockSite(runner, listener).start()
+        _log.info("metrics on %s", join_address(*listener.getsockname()[:2]))
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _silent() -> logging.Logger:
+    """aiohttp would log the bytes of whatever is sent to this port by mistake."""
+    log = logging.getLogger("mmhandoff.server.http")
+    log.disabled = True
+    return log

@@ -10,12 +10,11 @@ from pathlib import Path
 import grpc
 
 from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.rpc.address import is_local, join_address, socket_path, split_address
+from mmhandoff.rpc.channels import SHARED_OPTIONS
+from mmhandoff.rpc.credentials import Tls, read_tokens, server_credentials
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings, ServiceSettings
-from mmhandoff.transport.address import is_local, join_address, socket_path, split_address
-from mmhandoff.transport.channel import SHARED_OPTIONS
 from mmhandoff.transport.intake import encoder_channels
-from mmhandoff.transport.tls import Tls, server_credentials
-from mmhandoff.transport.tokens import read_tokens
 
 _log = logging.getLogger("mmhandoff.server")
 

@@ -19,9 +19,8 @@ class EncodeWorker:
     def __init__(self, client: AsyncClient, worker_id: int) -> None:
         self._client = client
         self._id = worker_id
-        self._offers: dict[
-            str, asyncio.Future[Any]
-        ] = {}  # by ticket; each gets its claim's context
+        # By ticket. Each gets its claim's context.
+        self._offers: dict[str, asyncio.Future[Any]] = {}
         self._keepers: set[asyncio.Task[None]] = set()
 
     async def encode(self, request: Preprocessed, context: Any) -> AsyncIterator[dict[str, Any]]:

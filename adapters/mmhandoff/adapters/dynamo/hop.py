@@ -21,7 +21,7 @@ from mmhandoff.core import errors
 from mmhandoff.core.envelope import to_json
 from mmhandoff.core.errors import CallCancelledError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.transport.metadata import REQUEST_ID_FORM
+from mmhandoff.rpc.metadata import REQUEST_ID_FORM
 
 T = TypeVar("T")
 Result = Mapping[str, Any]

@@ -18,8 +18,7 @@ from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, re
 from dynamo.runtime import DistributedRuntime
 
 from mmhandoff.adapters.dynamo.encode import EncodeWorker
-from mmhandoff.adapters.dynamo.encoders import Encoders
-from mmhandoff.adapters.dynamo.generate import GenerateWorker
+from mmhandoff.adapters.dynamo.generate import Encoders, GenerateWorker
 from mmhandoff.adapters.dynamo.request import CARD
 from mmhandoff.client import AsyncClient
 from mmhandoff.core.errors import (

@@ -16,10 +16,11 @@ from mmhandoff.adapters.interface import (
     Turn,
     expansions_in,
 )
-from mmhandoff.adapters.transformers import layout, options, video
-from mmhandoff.adapters.transformers.arrays import to_numpy
-from mmhandoff.adapters.transformers.checkpoint import Checkpoint, refuse_engine_args
-from mmhandoff.adapters.transformers.prompt import PromptWriter
+from mmhandoff.adapters.models import layout, options, video
+from mmhandoff.adapters.models.arrays import to_numpy
+from mmhandoff.adapters.models.prompt import PromptWriter
+from mmhandoff.adapters.transformers.towers import TOWERS
+from mmhandoff.adapters.transformers.weights import load_half
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import Array
@@ -28,14 +29,12 @@ from mmhandoff.media import decode_image
 
 class TransformersEncoder:
     def __init__(self, backend: Backend) -> None:
-        refuse_engine_args(backend)
         self._limits = backend.limits
-        self._checkpoint = Checkpoint(backend)
+        self._checkpoint, self._model = load_half(backend, vision=True)
         self._family = self._checkpoint.family
+        self._tower = TOWERS[self._family.tower]
         self._processor = self._checkpoint.load_processor()
-        markers = self._family.group_start + self._family.group_end
-        self._writer = PromptWriter(self._processor, markers)
-        self._model = self._checkpoint.load_vision()
+        self._writer = PromptWriter(self._processor, self._family)
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
 
@@ -43,17 +42,17 @@ class TransformersEncoder:
         return options.split(self._processor, given, modalities)
 
     def prepare(self, media: Media, given: Options) -> tuple[Expansion, Iterator[Array]]:
-        # One item a call: given an image and a video together, SmolVLM's processor drops the image.
+        # One item a call, since some processors drop an image that comes with a video.
         if media.modality == "image" and not isinstance(media.content, SampledVideo):
             pixels = decode_image(media.content, self._limits)
             inputs = self._process("image", pixels, given, images=[Image.fromarray(pixels)])
             timing: dict[str, Any] = {}
         else:
             inputs, timing = self._process_video(media, given)
-        grid = self._family.tower.grid(self._checkpoint.config, inputs)
+        grid = self._tower.grid(self._checkpoint.config, inputs)
         text = inputs["text_replacement_offsets"][0][0]["replacement"]
         expansion = Expansion(modality=media.modality, text=text, grid=grid, **timing)
-        return expansion, map(to_numpy, self._family.tower.run(self._model, inputs, grid))
+        return expansion, map(to_numpy, self._tower.run(self._model, inputs, grid))
 
     def lay_out(self, turns: Sequence[Turn]) -> Handoff:
         prompt = self._writer.write(turns)
@@ -80,7 +79,7 @@ class TransformersEncoder:
 
     def _process(self, modality: str, pixels: Array, given: Options, **media: Any) -> Any:
         try:
-            resized = self._family.tower.resized_pixels(self._processor, pixels.shape[:-1], given)
+            resized = self._tower.resized_pixels(self._processor, pixels.shape[:-1], given)
             self._limits.enforce(f"{modality}_pixels", resized, "pixels after resizing")
             return self._processor(
                 text=getattr(self._processor, f"{modality}_token"),

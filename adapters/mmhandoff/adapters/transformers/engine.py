@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from mmhandoff.adapters.interface import Backend, RowSource, Step
-from mmhandoff.adapters.transformers.checkpoint import Checkpoint, refuse_engine_args
-from mmhandoff.adapters.transformers.language import Cache, LanguageModel
+from mmhandoff.adapters.interface import Backend, DeviceRowSource, RowSource, Step
+from mmhandoff.adapters.transformers.language import Cache, LanguageModel, Sampler
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
-from mmhandoff.adapters.transformers.sampler import Sampler
+from mmhandoff.adapters.transformers.weights import load_half
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.tensor import Array
 from mmhandoff.core.window import Window
-from mmhandoff.transport.reader import RowReader
 
 T = TypeVar("T")
 
@@ -28,12 +26,11 @@ class TransformersEngine:
     reads_device_rows = True
 
     def __init__(self, backend: Backend) -> None:
-        refuse_engine_args(backend)
-        checkpoint = Checkpoint(backend)
+        checkpoint, model = load_half(backend, vision=False)
         self.model = checkpoint.identity
         self.context_tokens = checkpoint.context_tokens
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
-        self._language = LanguageModel(checkpoint)
+        self._language = LanguageModel(checkpoint, model)
         self.prefix_reuse = backend.prefix_cache_bytes > 0 and self._language.can_cut_back
         self._prefixes = PrefixCache(backend.prefix_cache_bytes)
         self.chunk_tokens = backend.chunk_tokens
@@ -66,7 +63,7 @@ class TransformersEngine:
             token_id, logprob = await self._run(token_after, token_id, index)
 
     async def _rows(self, source: RowSource, window: Window) -> Array | torch.Tensor:
-        if not (isinstance(source, RowReader) and source.is_on_device):
+        if not (isinstance(source, DeviceRowSource) and source.is_on_device):
             return await source.gather(window)
         rows = await self._run(self._language.room_for_rows, window)
         await source.copy_to(window, rows.data_ptr())

@@ -1,4 +1,4 @@
-"""The language model, run on one window at a time. Every method blocks."""
+"""The language model, run on one window at a time, and its sampler. Every method blocks."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 from transformers.cache_utils import DynamicLayer
 
-from mmhandoff.adapters.transformers.arrays import to_torch
-from mmhandoff.adapters.transformers.checkpoint import Checkpoint
+from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.checkpoint import Checkpoint
+from mmhandoff.core.errors import InternalError
+from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
 from mmhandoff.core.tensor import Array
 from mmhandoff.core.window import Window
 
@@ -20,11 +22,11 @@ Cache = Any  # a transformers cache, which holds all of one request's state
 class LanguageModel:
     """It calls the text stack directly. The wrapper around that keeps one delta for everyone."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model = model = checkpoint.load_language()
-        self._device, self._dtype = checkpoint.device, checkpoint.dtype
+    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self._model = model
+        self._device, self._dtype = model.device, getattr(torch, checkpoint.identity.dtype)
         self._row_shape = 1 + checkpoint.identity.deepstack_levels, checkpoint.identity.hidden_size
-        self._stack = getattr(model.model, checkpoint.family.tower.language_module)
+        self._stack = getattr(model.model, checkpoint.family.language_module)
         end = model.generation_config.eos_token_id
         self.end_ids = frozenset(end if isinstance(end, list) else [end])
         # A recurrent or sliding layer has overwritten what it held for an earlier token.
@@ -88,3 +90,32 @@ class LanguageModel:
         )
         hidden: torch.Tensor = output.last_hidden_state[0]
         return hidden
+
+
+class Sampler:
+    """Draws tokens as transformers' `generate` does, but from each request's own generator."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._generator = torch.Generator()
+        if sampling.seed is None:
+            self._generator.seed()
+        else:
+            self._generator.manual_seed(sampling.seed)
+
+    def draw(self, logits: torch.Tensor) -> tuple[int, float]:
+        """A token from `[vocabulary]` logits, and its log-probability before any option."""
+        logits, sampling = logits.float().cpu(), self._sampling
+        if not logits.isfinite().all():
+            message = "the model's logits are NaN or infinite; is its dtype too narrow?"
+            raise InternalError("engine.not_finite", message)
+        if sampling.temperature < GREEDY_BELOW:
+            token = int(logits.argmax())
+        else:
+            scores = logits[None] / sampling.temperature
+            if sampling.top_k:
+                scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+            if sampling.top_p < 1:
+                scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+            token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+        return token, float(logits.log_softmax(-1)[token])

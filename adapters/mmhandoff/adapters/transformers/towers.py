@@ -18,10 +18,6 @@ _CPU_PATCHES, _GPU_PATCHES = 1024, 8192
 
 
 class Tower(Protocol):
-    modules: tuple[str, ...]  # attributes of `model.model`
-    language_module: str
-    merge_size_of: str  # the path from the config to the spatial merge size
-
     def resized_pixels(self, processor: Any, shape: tuple[int, ...], options: Options) -> int:
         """The pixels that processing will make of `[frames?, height, width]`, found cheaply."""
 
@@ -33,10 +29,6 @@ class Tower(Protocol):
 
 class PatchTower:
     """Qwen's: any resolution, flat patches, and attention within one frame group only."""
-
-    modules: tuple[str, ...] = ("visual",)
-    language_module = "language_model"
-    merge_size_of = "vision_config.spatial_merge_size"
 
     def resized_pixels(self, processor: Any, shape: tuple[int, ...], options: Options) -> int:
         if len(shape) == 2:
@@ -65,10 +57,6 @@ class PatchTower:
 class TileTower:
     """SmolVLM's: square tiles of one size, each encoded alone. A video frame is one tile."""
 
-    modules: tuple[str, ...] = ("vision_model", "connector")
-    language_module = "text_model"
-    merge_size_of = "scale_factor"
-
     def resized_pixels(self, processor: Any, shape: tuple[int, ...], options: Options) -> int:
         frames, resizer = (shape[0], "video") if len(shape) == 3 else (1, "image")
         size = options.get("size") or dict(getattr(processor, f"{resizer}_processor").size)
@@ -89,3 +77,6 @@ class TileTower:
     def run(self, model: Any, inputs: Inputs, grid: Grid) -> Iterator[torch.Tensor]:
         for tile in inputs["pixel_values"].split(1, dim=1):
             yield model.model.get_image_features(tile.to(model.device)).pooler_output[0]
+
+
+TOWERS: dict[str, Tower] = {"patches": PatchTower(), "tiles": TileTower()}

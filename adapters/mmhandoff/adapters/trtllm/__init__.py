@@ -7,21 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mmhandoff.adapters.trtllm.decoding import decode_async, decode_state
-    from mmhandoff.adapters.trtllm.encoding import encode
-    from mmhandoff.adapters.trtllm.prefilling import generate_async
+    from mmhandoff.adapters.trtllm.calls import decode_async, decode_state, generate_async
+    from mmhandoff.adapters.trtllm.outputs import encode
 
 __all__ = ["decode_async", "decode_state", "encode", "generate_async"]
 
-_HOMES = {
-    "decode_async": "decoding",
-    "decode_state": "decoding",
-    "encode": "encoding",
-    "generate_async": "prefilling",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(".outputs" if name == "encode" else ".calls", __name__), name)

@@ -19,10 +19,9 @@ from mmhandoff.adapters.interface import (
     Turn,
     expansions_in,
 )
-from mmhandoff.adapters.transformers import layout, options, video
-from mmhandoff.adapters.transformers.prompt import PromptWriter, Spliced
-from mmhandoff.adapters.trtllm import encoding, engines
-from mmhandoff.adapters.trtllm.assembly import assemble
+from mmhandoff.adapters.models import layout, options, video
+from mmhandoff.adapters.models.prompt import PromptWriter, Spliced
+from mmhandoff.adapters.trtllm import outputs, target
 from mmhandoff.core.errors import InternalError, InvalidHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.positions import with_implied_positions
@@ -38,15 +37,14 @@ class TrtllmEncoder:
 
     def __init__(self, backend: Backend) -> None:
         self._limits = backend.limits
-        self._encoder = engines.start("MultimodalEncoder", backend)
-        self._checkpoint = engines.checkpoint_of(self._encoder)
+        self._encoder = target.start("MultimodalEncoder", backend)
+        self._checkpoint = target.checkpoint_of(self._encoder)
         try:
             self._processor = self._checkpoint.load_processor()
         except BaseException:
             self.close()
             raise
-        family = self._checkpoint.family
-        self._writer = _Writer(self._processor, family.group_start + family.group_end)
+        self._writer = _Writer(self._processor, self._checkpoint.family)
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
 
@@ -65,7 +63,7 @@ class TrtllmEncoder:
             "multi_modal_data": {media.modality: [content]},
             "mm_processor_kwargs": dict(given),
         }
-        processed = encoding.process(self._encoder, self._checkpoint, inputs)
+        processed = outputs.process(self._encoder, self._checkpoint, inputs)
         token_ids = processed.inputs.prompt_token_ids
         # An image keeps the template's markers. Whether a video does is the processor's affair.
         own_ids = token_ids[1:-1] if media.modality == "image" else token_ids
@@ -81,11 +79,13 @@ class TrtllmEncoder:
     def close(self) -> None:
         self._encoder.shutdown()
 
-    def _rows(self, processed: encoding.Processed) -> Iterator[Array]:
+    def _rows(self, processed: outputs.Processed) -> Iterator[Array]:
         """The item is checked as a prompt of its own, against the engine's positions for it."""
-        encoded = encoding.run(self._encoder, processed)
+        encoded = outputs.run(self._encoder, processed)
         try:
-            alone = assemble(self._checkpoint, processed.expansions, encoded, limits=self._limits)
+            alone = outputs.assemble(
+                self._checkpoint, processed.expansions, encoded, limits=self._limits
+            )
         except InvalidHandoffError as error:
             message = f"TensorRT-LLM's encoder gave an invalid item: {error.message}"
             raise InternalError(error.rule, message, error.field) from None

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from mmhandoff.adapters.interface import Backend, RowSource, Step
-from mmhandoff.adapters.trtllm import engines, prefilling
-from mmhandoff.adapters.trtllm.decoding import decode_state
+from mmhandoff.adapters.trtllm import calls, target
 from mmhandoff.adapters.trtllm.handles import Exports
+from mmhandoff.adapters.trtllm.inputs import engine_inputs
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
@@ -32,17 +32,17 @@ class TrtllmEngine:
         if not isinstance(self._context_only, bool):
             raise InvalidRequestError("setting.invalid", "context_only must be true or false")
         os.environ["TLLM_MULTIMODAL_DISAGGREGATED"] = "1"  # the workers then build no vision tower
-        self._llm = llm = engines.start("LLM", replace(backend, engine_args=arguments))
+        self._llm = llm = target.start("LLM", replace(backend, engine_args=arguments))
         if self._context_only:
             try:
-                prefilling.require_transceiver(llm)
+                target.require_transceiver(llm)
             except InvalidRequestError:
                 self.close()
                 raise
-        checkpoint = engines.checkpoint_of(llm)
+        checkpoint = target.checkpoint_of(llm)
         self.model = checkpoint.identity
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
-        self.context_tokens = engines.context_tokens(llm)
+        self.context_tokens = target.context_tokens(llm)
         self.prefix_reuse = bool(llm.args.kv_cache_config.enable_block_reuse)
         self._endings: set[asyncio.Task[None]] = set()
 
@@ -50,17 +50,15 @@ class TrtllmEngine:
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
         llm, exports = self._llm, Exports()
-        prefilling.require_room(llm, checked.num_tokens)
+        target.require_room(llm, checked.num_tokens)
         # The engine does not say beforehand what it has cached, so every row is fetched.
         lent = await rows.read(checked.window(0, checked.num_tokens))
-        with engines.typed_errors(llm), exports.discarded_on_error():
+        with target.typed_errors(llm), exports.discarded_on_error():
             params = sampling_params(sampling, self.model.format.vocab_size)
-            inputs = await run_to_end(
-                partial(prefilling.engine_inputs, llm, checked, lent, exports)
-            )
+            inputs = await run_to_end(partial(engine_inputs, llm, checked, lent, exports))
             rows.verify()
             only = self._context_only
-            output = prefilling.submit(llm, checked, inputs, params, not only, only)
+            output = calls.submit(llm, checked, inputs, params, not only, only)
         del lent, inputs
 
         num_sent = 0
@@ -79,7 +77,7 @@ class TrtllmEngine:
         self._llm.shutdown()
 
     async def _advance(self, output: Any, exports: Exports) -> None:
-        with engines.typed_errors(self._llm):
+        with target.typed_errors(self._llm):
             try:
                 await anext(output)
             except RuntimeError as error:
@@ -93,7 +91,7 @@ class TrtllmEngine:
 
     def _new_steps(self, output: Any, num_sent: int) -> list[Step]:
         [answer] = output.outputs
-        state = decode_state(output) if self._context_only and output.finished else None
+        state = calls.decode_state(output) if self._context_only and output.finished else None
         reason = answer.finish_reason
         if output.finished and not (answer.token_ids and reason in _FINISHED):
             message = f"TensorRT-LLM ended the request as {reason!r}"
@@ -143,4 +141,4 @@ def sampling_params(sampling: Sampling, vocab_size: int) -> Any:
 async def _release_when_ended(output: Any) -> None:
     """The last response to an aborted request may still carry handles."""
     with suppress(Exception):  # one that fails carries none
-        decode_state(await output.aresult())
+        calls.decode_state(await output.aresult())

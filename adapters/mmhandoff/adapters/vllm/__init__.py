@@ -3,8 +3,7 @@
 The names here are the public ones. Importing them imports neither vLLM nor torch.
 """
 
-from mmhandoff.adapters.vllm.arguments import engine_args
 from mmhandoff.adapters.vllm.calls import generate, render
-from mmhandoff.adapters.vllm.target import describe
+from mmhandoff.adapters.vllm.target import describe, engine_args
 
 __all__ = ["describe", "engine_args", "generate", "render"]

@@ -17,7 +17,7 @@ import torch
 from vllm.distributed.ec_transfer import get_ec_transfer
 from vllm.distributed.ec_transfer.ec_connector import base
 
-from mmhandoff.adapters.transformers.arrays import to_torch
+from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.vllm.calls import PARAMS_KEY
 from mmhandoff.adapters.vllm.fetcher import Fetcher, Holding
 from mmhandoff.core.errors import MMHandoffError

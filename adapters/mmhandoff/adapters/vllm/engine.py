@@ -13,12 +13,12 @@ from typing import Any
 
 from mmhandoff.adapters.interface import Backend, RowSource, Step
 from mmhandoff.adapters.vllm import calls
-from mmhandoff.adapters.vllm.arguments import engine_args
-from mmhandoff.adapters.vllm.target import describe
+from mmhandoff.adapters.vllm.target import describe, engine_args
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidRequestError, MMHandoffError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
 from mmhandoff.core.tensor import Lease
+from mmhandoff.transport.intake import IntakeSettings
 from mmhandoff.transport.threads import run_to_end
 
 # A group is left alone if the operator has set its first variable.
@@ -37,13 +37,13 @@ _ENVIRONMENT = (
 
 
 class VllmEngine:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, intake: IntakeSettings | None = None) -> None:
         set_environment()
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
         try:
-            arguments = AsyncEngineArgs(**_arguments(backend))
+            arguments = AsyncEngineArgs(**_arguments(backend, intake or IntakeSettings()))
             config = arguments.create_engine_config()
             self._target = describe(config)  # before any weight is loaded
             self._llm = AsyncLLM.from_vllm_config(
@@ -61,6 +61,10 @@ class VllmEngine:
         # Its workers may have cut the context down to what their memory holds.
         self.context_tokens: int = config.model_config.max_model_len
         self.prefix_reuse = bool(config.cache_config.enable_prefix_caching)
+
+    @classmethod
+    def with_intake(cls, backend: Backend, intake: IntakeSettings) -> VllmEngine:
+        return cls(backend, intake)
 
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
@@ -104,7 +108,7 @@ def set_environment() -> None:
                 os.environ.setdefault(name, value)
 
 
-def _arguments(backend: Backend) -> dict[str, Any]:
+def _arguments(backend: Backend, intake: IntakeSettings) -> dict[str, Any]:
     from vllm import AsyncEngineArgs
     from vllm.platforms import current_platform
 
@@ -128,7 +132,7 @@ def _arguments(backend: Backend) -> dict[str, Any]:
     }
     if not backend.prefix_cache_bytes:
         flags["enable_prefix_caching"] = False
-    return engine_args(backend.folder, intake=asdict(backend._intake), **flags | dict(given))
+    return engine_args(backend.folder, intake=asdict(intake), **flags | dict(given))
 
 
 def _sampling_params(sampling: Sampling) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmhandoff.adapters.vllm.layout import identifiers
+from mmhandoff.adapters.models.placement import item_hashes
 from mmhandoff.core.checked import check
 from mmhandoff.core.envelope import from_json
 from mmhandoff.core.errors import InternalError, MMHandoffError
@@ -73,7 +73,7 @@ class Fetcher:
     async def _fetch(self, envelope: Mapping[str, Any], held: ExitStack) -> dict[str, Array]:
         checked = await asyncio.to_thread(lambda: check(from_json(envelope), limits=_NO_LIMITS))
         # They are worked out here, so that a request cannot file rows under a name of its choice.
-        names = await asyncio.to_thread(identifiers, checked)
+        names = [key.hex() for key in await asyncio.to_thread(item_hashes, checked)]
         handles = [item.rows for item in checked.handoff.items]
         sizes, copies = [handle.num_bytes for handle in handles], []
 

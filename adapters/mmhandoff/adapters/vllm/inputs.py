@@ -23,8 +23,8 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
-from mmhandoff.adapters.transformers.arrays import to_torch
-from mmhandoff.adapters.vllm.layout import extent, identifiers, positions_through_next
+from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.placement import extent, item_hashes, positions_through_next
 from mmhandoff.adapters.vllm.plugin import POSITIONS, ROWS
 from mmhandoff.adapters.vllm.target import Target
 from mmhandoff.core.checked import CheckedHandoff
@@ -98,7 +98,7 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
 def _features(checked: CheckedHandoff, target: Target) -> list[Any]:
     """The items in prompt order, as the engine will hold them, but with no rows."""
     features = []
-    for item, identifier in zip(checked.handoff.items, identifiers(checked), strict=True):
+    for item, key in zip(checked.handoff.items, item_hashes(checked), strict=True):
         span = extent(item, target.model.format)
         is_embed = None
         if span.length > item.num_pads:
@@ -107,7 +107,7 @@ def _features(checked: CheckedHandoff, target: Target) -> list[Any]:
             MultiModalFeatureSpec(
                 data=MultiModalKwargsItem({} if target.stock_model is None else _grid(item)),
                 modality=item.modality,
-                identifier=identifier,
+                identifier=key.hex(),
                 mm_position=PlaceholderRange(span.offset, span.length, is_embed),
             )
         )

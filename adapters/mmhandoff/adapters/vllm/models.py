@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.model_executor.models import qwen2_5_vl, qwen2_vl, qwen3_vl, qwen3_vl_moe, smolvlm
 
-from mmhandoff.adapters.vllm.plugin import POSITIONS, ROWS
+from mmhandoff.adapters.models.families import FAMILIES
+from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, POSITIONS, ROWS
 
 if TYPE_CHECKING:
     _Stock = Any
@@ -35,36 +36,8 @@ class _GivenPositions(_GivenRows):
         return torch.cat([prompt, generated], dim=1), int(following[0]) - num_prompt_tokens
 
 
-class HandoffQwen2VLForConditionalGeneration(
-    _GivenPositions,
-    qwen2_vl.Qwen2VLForConditionalGeneration,  # type: ignore[misc]
-):
-    pass
-
-
-class HandoffQwen2_5_VLForConditionalGeneration(
-    _GivenPositions,
-    qwen2_5_vl.Qwen2_5_VLForConditionalGeneration,  # type: ignore[misc]
-):
-    pass
-
-
-class HandoffQwen3VLForConditionalGeneration(
-    _GivenPositions,
-    qwen3_vl.Qwen3VLForConditionalGeneration,  # type: ignore[misc]
-):
-    pass
-
-
-class HandoffQwen3VLMoeForConditionalGeneration(
-    _GivenPositions,
-    qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration,  # type: ignore[misc]
-):
-    pass
-
-
-class HandoffSmolVLMForConditionalGeneration(
-    _GivenRows,
-    smolvlm.SmolVLMForConditionalGeneration,  # type: ignore[misc]
-):
-    pass
+for _type, _name in ARCHITECTURES.items():
+    _family = FAMILIES[_type]
+    _given = _GivenPositions if _family.position_scheme == "mrope" else _GivenRows
+    _stock = resolve_name(f"vllm.model_executor.models.{_family.vllm_class}")
+    globals()[_name] = type(_name, (_given, _stock), {"__module__": __name__})

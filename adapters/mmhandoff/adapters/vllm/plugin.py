@@ -6,19 +6,19 @@ own, so that no stock model changes.
 
 from __future__ import annotations
 
+from mmhandoff.adapters.models.families import FAMILIES
 from mmhandoff.core.errors import InvalidRequestError
 
 # The fields of a multimodal item that those models read.
 ROWS = "mmhandoff_rows"  # [pads, row width]
 POSITIONS = "mmhandoff_positions"  # [3, prompt tokens + 1]; the last is the first new token's
 
-# By model type. Each names a class in models.py.
+
+# By model type: the name of a class that models.py makes.
 ARCHITECTURES = {
-    "qwen2_vl": "HandoffQwen2VLForConditionalGeneration",
-    "qwen2_5_vl": "HandoffQwen2_5_VLForConditionalGeneration",
-    "qwen3_vl": "HandoffQwen3VLForConditionalGeneration",
-    "qwen3_vl_moe": "HandoffQwen3VLMoeForConditionalGeneration",
-    "smolvlm": "HandoffSmolVLMForConditionalGeneration",
+    model_type: f"Handoff{family.vllm_class.rpartition('.')[2]}"
+    for model_type, family in FAMILIES.items()
+    if family.vllm_class
 }
 
 

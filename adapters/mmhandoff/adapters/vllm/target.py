@@ -1,20 +1,72 @@
-"""What one vLLM engine can be given, found once from its configuration."""
+"""One vLLM engine: the arguments that fit it for handoffs, and what it can then be given."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmhandoff.adapters.interface import Backend
-from mmhandoff.adapters.vllm.arguments import CONNECTOR_MODULE, WORKER_EXTENSION
+from mmhandoff.adapters.models.families import family_of
 from mmhandoff.adapters.vllm.plugin import architecture_of
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import ModelIdentity
+from mmhandoff.transport.intake import IntakeSettings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+CONNECTOR_MODULE = f"{__package__}.connector"
+WORKER_EXTENSION = f"{CONNECTOR_MODULE}.WorkerExtension"
+
+
+def engine_args(
+    model: str | os.PathLike[str], *, intake: Mapping[str, Any] | None = None, **given: Any
+) -> dict[str, Any]:
+    """Keyword arguments for `AsyncEngineArgs` or `LLM`. Those in `given` win.
+
+    `model` is a folder or a hub name. `intake` says how workers fetch rows: its keys are prefill
+    flags, such as `allow_encoder` and `tls_ca`.
+    """
+    from vllm.config import ECTransferConfig
+
+    from mmhandoff.adapters.models.hub import model_folder
+
+    if given.get("revision"):
+        message = "revision would be ignored; download that revision, and give its folder"
+        raise InvalidRequestError("setting.invalid", message)
+    folder = model_folder(os.fspath(model))
+    architecture = architecture_of(json.loads((folder / "config.json").read_bytes())["model_type"])
+    try:
+        settings = asdict(IntakeSettings(**intake or {}))
+    except TypeError as error:
+        raise InvalidRequestError("setting.invalid", f"intake: {error}") from None
+    if settings["gpu"] is not None:
+        message = "the vLLM adapter takes rows in host memory, so it cannot use CUDA IPC"
+        raise InvalidRequestError("setting.invalid", message)
+    overrides = given.pop("hf_overrides", {})
+    if isinstance(overrides, Mapping):
+        overrides = {"architectures": [architecture], **overrides}
+    connector = given.pop(
+        "ec_transfer_config",
+        {
+            "ec_connector": "HandoffConnector",
+            "ec_connector_module_path": CONNECTOR_MODULE,
+            "ec_role": "ec_consumer",
+            "ec_connector_extra_config": settings,
+        },
+    )
+    if isinstance(connector, Mapping):
+        connector = ECTransferConfig(**connector)
+    return {
+        "model": str(folder),
+        "hf_overrides": overrides,
+        "ec_transfer_config": connector,
+        "worker_extension_cls": WORKER_EXTENSION,
+        **given,
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,20 +88,13 @@ def describe(vllm_config: Any) -> Target:
     from vllm.multimodal import MULTIMODAL_REGISTRY
     from vllm.multimodal.encoder_budget import MultiModalBudget
 
-    from mmhandoff.adapters.transformers.checkpoint import Checkpoint
+    from mmhandoff.adapters.models.checkpoint import Checkpoint
 
     config, transfer = vllm_config.model_config, vllm_config.ec_transfer_config
     has_plugin = config.architecture == architecture_of(config.hf_config.model_type)
     _refuse_unfit(config, has_plugin)
-    checkpoint = Checkpoint(
-        Backend(
-            name=config.model,
-            folder=Path(config.model),
-            device="cpu",
-            dtype=str(config.dtype).removeprefix("torch."),
-            limits=Limits(),
-        )
-    )
+    dtype = str(config.dtype).removeprefix("torch.")
+    checkpoint = Checkpoint(config.model, Path(config.model), dtype)
     budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
     return Target(
         model=checkpoint.identity,
@@ -79,8 +124,8 @@ def _refuse_unfit(config: Any, has_plugin: bool) -> None:
             "limit_mm_per_prompt or language_model_only allows no images; vLLM can then leave "
             "out its vision tower, and with it the deepstack rows of a handoff",
         )
-    is_qwen3 = config.hf_config.model_type.startswith("qwen3")
-    if is_qwen3 and not config.hf_text_config.rope_parameters.get("mrope_interleaved"):
+    interleaves = family_of(config.hf_config.model_type).interleaves_mrope
+    if interleaves and not config.hf_text_config.rope_parameters.get("mrope_interleaved"):
         raise InvalidRequestError(
             "model.unsupported",
             'the rope parameters in config.json lack "mrope_interleaved": true; transformers '

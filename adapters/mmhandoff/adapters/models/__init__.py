@@ -1,0 +1,1 @@
+"""What a model is, for every back end: its checkpoint, identity, family, prompt and layout."""

@@ -1,0 +1,121 @@
+"""From a tokenised prompt to a handoff's items and positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mmhandoff.adapters.interface import Expansion
+from mmhandoff.adapters.models.checkpoint import Checkpoint
+from mmhandoff.adapters.models.prompt import Prompt
+from mmhandoff.core.errors import InternalError
+from mmhandoff.core.handoff import FrameGroup, Handoff, Item, Mrope, Span
+from mmhandoff.core.positions import packed, with_implied_positions
+from mmhandoff.core.tensor import TensorHandle
+
+Indices = NDArray[np.int64]
+
+_TOKEN_TYPES = {"image": 1, "video": 2}
+_MAX_TIMESTAMP_TOKENS = 64
+
+
+def describe(
+    checkpoint: Checkpoint, model: Any, prompt: Prompt, expansions: Sequence[Expansion]
+) -> Handoff:
+    identity, ids = checkpoint.identity, prompt.token_ids
+    mrope = None
+    if identity.position_scheme == "mrope":
+        mrope = _mrope(model, ids, expansions, _pads(checkpoint, prompt, expansions))
+    items = items_of(checkpoint, prompt, expansions, mrope)
+    handoff = Handoff(model=identity, token_ids=tuple(ids.tolist()), items=items, mrope=mrope)
+    # The model's own code knows only even steps.
+    return with_implied_positions(handoff) if any(e.time_offsets for e in expansions) else handoff
+
+
+def items_of(
+    checkpoint: Checkpoint,
+    prompt: Prompt,
+    expansions: Sequence[Expansion],
+    mrope: Mrope | None = None,
+) -> tuple[Item, ...]:
+    """`mrope` is needed only where a video's times are on the time axis."""
+    identity, pads = checkpoint.identity, _pads(checkpoint, prompt, expansions)
+    return tuple(
+        Item(
+            modality=expansion.modality,
+            content_key=b"",
+            grid=expansion.grid,
+            runs=_runs(own_pads),
+            rows=TensorHandle(identity.dtype, (len(own_pads), identity.row_width)),
+            special_token_offsets=tuple(np.setdiff1d(controls, own_pads).tolist()),
+            groups=_groups(checkpoint, expansion, prompt.token_ids, own_pads, mrope),
+            seconds_per_step=expansion.seconds_per_step,
+        )
+        for expansion, controls, own_pads in zip(expansions, prompt.controls, pads, strict=True)
+    )
+
+
+def _pads(checkpoint: Checkpoint, prompt: Prompt, expansions: Sequence[Expansion]) -> list[Indices]:
+    pad_ids = checkpoint.identity.format.pad_ids
+    return [
+        controls[prompt.token_ids[controls] == pad_ids[expansion.modality]]
+        for expansion, controls in zip(expansions, prompt.controls, strict=True)
+    ]
+
+
+def _mrope(
+    model: Any, ids: Indices, expansions: Sequence[Expansion], pads: Sequence[Indices]
+) -> Mrope:
+    """The model's own positions. The rules derive them again, so each checks the other."""
+    token_types = np.zeros_like(ids)
+    for expansion, own_pads in zip(expansions, pads, strict=True):
+        token_types[own_pads] = _TOKEN_TYPES[expansion.modality]
+    inputs = {}
+    for modality in _TOKEN_TYPES:
+        if grids := [each.grid for each in expansions if each.modality == modality]:
+            inputs[f"{modality}_grid_thw"] = torch.tensor([[g.t, g.h, g.w] for g in grids])
+    steps = [each.seconds_per_step for each in expansions if each.modality == "video"]
+    if any(steps):
+        inputs["second_per_grid_ts"] = torch.tensor([step or 1.0 for step in steps])
+    positions, delta = model.model.get_rope_index(
+        torch.from_numpy(ids)[None], mm_token_type_ids=torch.from_numpy(token_types)[None], **inputs
+    )
+    return packed(positions[:, 0].numpy(), int(delta))
+
+
+def _runs(pads: Indices) -> tuple[Span, ...]:
+    stretches = np.split(pads, np.flatnonzero(np.diff(pads) != 1) + 1)
+    return tuple(Span(int(stretch[0]), len(stretch)) for stretch in stretches)
+
+
+def _groups(
+    checkpoint: Checkpoint, expansion: Expansion, ids: Indices, pads: Indices, mrope: Mrope | None
+) -> tuple[FrameGroup, ...]:
+    prompt_format, timestamps = checkpoint.identity.format, checkpoint.family.timestamps
+    cells = expansion.grid.cells_per_step(prompt_format.spatial_merge_size)
+    groups = []
+    for step, seconds in enumerate(expansion.timestamps):
+        first_pad, text, time_offset = int(pads[step * cells]), None, 0
+        if timestamps:
+            stop = first_pad - len(prompt_format.group_start_ids)
+            text = _tokens_spelling(checkpoint.tokenizer, timestamps.spell(seconds), ids, stop)
+        elif expansion.time_offsets:
+            time_offset = expansion.time_offsets[step]
+        elif mrope:
+            time_axis = mrope.positions.array()[0]
+            time_offset = int(time_axis[first_pad] - time_axis[pads[0]])
+        groups.append(FrameGroup(seconds, Span(step * cells, cells), text, time_offset))
+    return tuple(groups)
+
+
+def _tokens_spelling(tokenizer: Any, text: str, ids: Indices, stop: int) -> Span:
+    """The first token may also hold the end of the text before it, as in ":<"."""
+    for length in range(1, min(stop, _MAX_TIMESTAMP_TOKENS) + 1):
+        if tokenizer.backend_tokenizer.decode(ids[stop - length : stop].tolist()).endswith(text):
+            return Span(stop - length, length)
+    message = f"the processor did not write the timestamp {text!r} before token {stop}"
+    raise InternalError("timestamps.tokens_missing", message)

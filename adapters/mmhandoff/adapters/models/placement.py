@@ -1,0 +1,48 @@
+"""Where each item lies in a prompt, and what an engine's caches must call it there."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmhandoff.core.checked import CheckedHandoff
+from mmhandoff.core.handoff import Item, Span
+from mmhandoff.core.keys import digest, item_key
+from mmhandoff.core.model import PromptFormat
+from mmhandoff.core.tensor import Array
+
+
+def extent(item: Item, prompt_format: PromptFormat) -> Span:
+    """Its pads and what lies between them. Timestamps and markers count, where a video has them."""
+    start, stop = item.runs[0].offset, item.runs[-1].stop
+    if item.groups and (first := item.groups[0].timestamp_tokens):
+        last = item.groups[-1]
+        markers = prompt_format.group_start_ids + prompt_format.group_end_ids
+        start = first.offset
+        stop = (last.timestamp_tokens or first).stop + last.rows.length + len(markers)
+    return Span(start, stop - start)
+
+
+def positions_through_next(checked: CheckedHandoff) -> Array:
+    """The prompt's positions, and then those of the first generated token."""
+    length = checked.num_tokens
+    following = checked.decode_positions(length, length + 1)
+    return np.concatenate([checked.window(0, length).positions, following], axis=-1)
+
+
+def item_hashes(checked: CheckedHandoff) -> list[bytes]:
+    """One for each item. It stands for the item's rows, and for all that it does to positions.
+
+    Engines key KV blocks by token ids and these alone, and the same ids and rows can have other
+    positions: a grid with its sides swapped, another retention mask, or another time step. The
+    content keys of leased items must be confirmed before a cache is asked for these.
+    """
+    handoff, positions = checked.handoff, positions_through_next(checked)
+    found = []
+    for item in handoff.items:
+        span = extent(item, handoff.model.format)
+        # From the token before it, so that an item has one name wherever it lies in a text.
+        before = positions[..., span.offset - 1 : span.offset] if span.offset else -1
+        own = positions[..., span.offset : span.stop + 1] - before
+        description = ["placed", handoff.model.facts(), handoff.cache_salt, item_key(item).hex()]
+        found.append(digest(description, own.tobytes()))
+    return found

@@ -1,0 +1,127 @@
+"""Which frames the model's processor would pick, and what it must be told about them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from transformers.video_utils import VideoMetadata
+
+from mmhandoff.adapters.interface import Options, SampledVideo
+from mmhandoff.adapters.models.families import Family
+from mmhandoff.adapters.models.options import SAMPLING
+from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.core.limits import Limits
+from mmhandoff.core.tensor import Array
+from mmhandoff.media import VideoInfo, decode_video
+
+
+def sample(
+    content: bytes | bytearray | SampledVideo,
+    options: Options,
+    sampler: Any,
+    family: Family,
+    limits: Limits,
+) -> SampledVideo:
+    """`sampler` is the model's video processor."""
+    asked = {name: options[name] for name in SAMPLING if name in options}
+    wanted = asked.pop("do_sample_frames", None)
+    if isinstance(content, SampledVideo):
+        if wanted or (asked and wanted is None):
+            raise InvalidRequestError(
+                "options.invalid",
+                f"{min(asked, default='do_sample_frames')} asks to sample frames that the caller "
+                "has already sampled",
+            )
+        if family.needs_duration and content.duration is None:
+            raise InvalidRequestError(
+                "frames.length_missing",
+                "this model needs the source's length: give duration, or total_frames and fps",
+            )
+        return content
+
+    if wanted is False and asked:
+        message = f"{min(asked)} has no effect when do_sample_frames is false"
+        raise InvalidRequestError("options.invalid", message)
+    if wanted is None:
+        wanted = bool(asked) or sampler.do_sample_frames or family.samples_by_default
+    rates = (asked.get(name) or getattr(sampler, name, None) for name in ("fps", "num_frames"))
+    if wanted and not any(rates):
+        message = "this model has no sampling rate of its own; give fps or num_frames"
+        raise InvalidRequestError("options.invalid", message)
+    # A sampler makes a list of this length, whatever the length of the video.
+    limits.enforce("frames", asked.get("num_frames", 0), "num_frames")
+
+    def choose(source: VideoInfo) -> Sequence[int]:
+        return _choose(source, asked, sampler) if wanted else range(source.num_frames)
+
+    clip = decode_video(content, choose, limits)
+    return SampledVideo(
+        frames=clip.frames,
+        times=clip.times,
+        indices=clip.indices,
+        fps=clip.source.fps,
+        total_frames=clip.source.num_frames,
+        duration=clip.source.duration,
+    )
+
+
+def _choose(source: VideoInfo, asked: Options, sampler: Any) -> Sequence[int]:
+    facts = VideoMetadata(source.num_frames, source.fps, duration=source.duration)
+    if "min_frames" in asked or "max_frames" in asked:
+        # Qwen3-VL's sampler accepts these arguments, and then reads only its attributes.
+        sampler = type(sampler)(**sampler.to_dict() | _frame_bounds(asked))
+    try:
+        indices: list[int] = sampler.sample_frames(facts, **asked).tolist()
+    except (ValueError, ZeroDivisionError) as error:
+        if "fps" in asked and "num_frames" in asked:
+            raise InvalidRequestError("options.invalid", str(error)) from None
+        # Qwen2-VL's sampler fails when it rounds the count to none, or to more than there are.
+        most = asked.get("num_frames") or asked.get("max_frames") or sampler.temporal_patch_size
+        return range(min(source.num_frames, most))
+    return [min(index, source.num_frames - 1) for index in indices]
+
+
+def _frame_bounds(asked: Options) -> dict[str, int]:
+    return {name: asked[name] for name in ("min_frames", "max_frames") if name in asked}
+
+
+def fill_first_group(frames: Array, frames_per_group: int) -> Array:
+    """The processor pads any other short group itself."""
+    if len(frames) >= frames_per_group:
+        return frames
+    return frames[np.minimum(np.arange(frames_per_group), len(frames) - 1)]
+
+
+def metadata(video: SampledVideo) -> Any:
+    """Processors know times only as index / fps, and assume 24 fps when they are told nothing."""
+    indices, fps = video.indices, video.fps
+    if indices and fps and video.times == tuple(index / fps for index in indices):
+        total = video.total_frames or (video.duration and video.duration * fps)
+        return VideoMetadata(total, fps, duration=video.duration, frames_indices=list(indices))
+    # At one frame a second, an index is a time, and a frame count is a duration.
+    return VideoMetadata(
+        video.duration, 1.0, duration=video.duration, frames_indices=list(video.times)
+    )
+
+
+def group_times(times: Sequence[float], frames_per_group: int) -> tuple[float, ...]:
+    """The mean of each group's first and last frame. A short last group repeats its last frame."""
+    return tuple(
+        (times[first] + times[min(first + frames_per_group, len(times)) - 1]) / 2
+        for first in range(0, len(times), frames_per_group)
+    )
+
+
+def time_axis(starts: Sequence[float], step: float, offsets_per_second: float) -> dict[str, Any]:
+    """`starts` are the groups' first frames' times, and `step` is the processor's idea of a gap.
+
+    It takes frames to be spread evenly over the source. Where they are not, as after a gap or for
+    part of a video, its step would tell the model the wrong times, so the real ones are used.
+    """
+    elapsed = [start - starts[0] for start in starts]
+    # Sampling that includes both ends of the source strays by up to half a step.
+    if all(abs(seconds - index * step) <= 0.75 * step for index, seconds in enumerate(elapsed)):
+        return {"seconds_per_step": step}
+    return {"time_offsets": tuple(int(seconds * offsets_per_second) for seconds in elapsed)}

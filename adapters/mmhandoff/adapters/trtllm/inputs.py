@@ -1,0 +1,128 @@
+"""A checked handoff as the engine's inputs, with no rebuild of the prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.placement import item_hashes
+from mmhandoff.adapters.trtllm.handles import Exports, Handle
+from mmhandoff.adapters.trtllm.target import has_layout_field
+from mmhandoff.core.checked import CheckedHandoff
+from mmhandoff.core.errors import InternalError, InvalidHandoffError
+from mmhandoff.core.tensor import Array
+
+_ITEM_TYPES = {"image": 0, "video": 1}
+
+
+def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
+    """A run is pads only, as when the engine encodes for itself, so there are no special tokens."""
+    items = checked.handoff.items
+    runs = [run for item in items for run in item.runs]
+    return {
+        "prompt_token_ids": list(map(int, checked.handoff.token_ids)),
+        "multimodal_positions": [item.runs[0].offset for item in items],
+        "multimodal_lengths": [item.num_pads for item in items],
+        "multimodal_embedding_lengths": [item.num_pads for item in items],
+        "multimodal_item_run_cu_offsets": [0, *accumulate(len(item.runs) for item in items)],
+        "multimodal_run_positions": [run.offset for run in runs],
+        "multimodal_run_lengths": [run.length for run in runs],
+        "item_types": [_ITEM_TYPES[item.modality] for item in items],
+    }
+
+
+def hash_words(checked: CheckedHandoff) -> list[list[int]]:
+    """Eight signed int32 per item, by which the engine finds KV blocks."""
+    for index, item in enumerate(checked.handoff.items):
+        if item.groups and not item.groups[0].rows.length:
+            # It would move the positions of text that comes before the first hashed token.
+            at = f"items[{index}]"
+            message = f"{at} keeps no row of its first frame group, which TensorRT-LLM cannot key"
+            raise InvalidHandoffError("engine.unsupported", message, f"{at}.retention_mask")
+    return [np.frombuffer(key, "<i4").tolist() for key in item_hashes(checked)]
+
+
+def engine_inputs(
+    llm: Any, checked: CheckedHandoff, rows: Sequence[Array], exports: Exports
+) -> Any:
+    """`PreprocessedInputs`, good for one submission. They hold a copy of `rows`."""
+    from tensorrt_llm.inputs.multimodal import MultimodalParams
+    from tensorrt_llm.llmapi.llm import PreprocessedInputs
+
+    layout, hashes = layout_fields(checked), hash_words(checked)
+    # torch has no read-only tensors.
+    embeddings = [exports.add(to_torch(each.copy())) for each in rows]
+    mrope = export_mrope(checked, exports)
+    if not embeddings:
+        params = MultimodalParams(multimodal_data={"mrope_config": mrope})
+    elif has_layout_field():
+        return _by_layout_field(llm, layout, hashes, embeddings, mrope)
+    else:
+        params = _by_hand(llm, layout, hashes, embeddings, mrope)
+    return PreprocessedInputs(prompt_token_ids=layout["prompt_token_ids"], multimodal_params=params)
+
+
+def export_mrope(checked: CheckedHandoff, exports: Exports) -> dict[str, Handle]:
+    length = checked.num_tokens
+    positions = torch.from_numpy(checked.window(0, length).positions)[:, None]
+    delta = checked.decode_positions(length, length + 1)[:1] - length
+    return {
+        "mrope_position_ids": exports.add(positions),
+        "mrope_position_deltas": exports.add(torch.from_numpy(delta).to(torch.int32)),
+    }
+
+
+def _by_layout_field(
+    llm: Any,
+    layout: dict[str, list[int]],
+    hashes: list[list[int]],
+    embeddings: list[Handle],
+    mrope: dict[str, Handle],
+) -> Any:
+    from tensorrt_llm import DisaggregatedParams
+
+    token_ids = layout["prompt_token_ids"]
+    params = DisaggregatedParams(
+        request_type="context_and_generation",
+        multimodal_input_layout=layout,
+        multimodal_hashes=hashes,
+        multimodal_embedding_handles=embeddings,
+        **{f"{name}_handle": handle for name, handle in mrope.items()},
+    )
+    inputs = llm.preprocess({"prompt_token_ids": list(token_ids)}, disaggregated_params=params)
+    if list(inputs.prompt_token_ids) != token_ids:
+        raise InternalError(
+            "engine.prompt_rebuilt",
+            f"TensorRT-LLM was given a layout of {len(token_ids)} tokens, and made another "
+            f"prompt of {len(inputs.prompt_token_ids)}",
+        )
+    return inputs
+
+
+def _by_hand(
+    llm: Any,
+    layout: dict[str, list[int]],
+    hashes: list[list[int]],
+    embeddings: list[Handle],
+    mrope: dict[str, Handle],
+) -> Any:
+    from tensorrt_llm.inputs.multimodal import MultimodalInput, MultimodalParams
+    from tensorrt_llm.inputs.registry import maybe_compute_mm_embed_cumsum
+
+    spans = dict(layout)
+    token_ids = spans.pop("prompt_token_ids")
+    data = {
+        "multimodal_embedding": embeddings,
+        "multimodal_embedding_lengths": spans.pop("multimodal_embedding_lengths"),
+        "layout_metadata": {"item_types": spans.pop("item_types")},
+        "mrope_config": mrope,
+    }
+    # Chunked prefill and KV reuse find their rows by it.
+    maybe_compute_mm_embed_cumsum(token_ids, {"multimodal_data": data}, llm.input_processor)
+    identity = MultimodalInput(multimodal_hashes=hashes, **spans)
+    return MultimodalParams(multimodal_input=identity, multimodal_data=data)

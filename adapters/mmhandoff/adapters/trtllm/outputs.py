@@ -1,0 +1,212 @@
+"""From what a `MultimodalEncoder` gives to a checked handoff."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmhandoff.adapters.interface import Expansion
+from mmhandoff.adapters.models.arrays import to_numpy
+from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
+from mmhandoff.adapters.models.layout import Indices, items_of
+from mmhandoff.adapters.models.prompt import Prompt
+from mmhandoff.adapters.models.video import group_times
+from mmhandoff.adapters.trtllm import handles
+from mmhandoff.adapters.trtllm.target import checkpoint_of, require_context, typed_errors
+from mmhandoff.core.checked import check
+from mmhandoff.core.errors import (
+    InternalError,
+    InvalidHandoffError,
+    InvalidRequestError,
+    LimitExceededError,
+)
+from mmhandoff.core.handoff import Grid, Handoff, Mrope
+from mmhandoff.core.keys import digest
+from mmhandoff.core.limits import Limits
+from mmhandoff.core.model import PromptFormat
+from mmhandoff.core.tensor import Array, TensorHandle
+
+_DATA = "multimodal_data"
+
+
+@dataclass(frozen=True)
+class Processed:
+    """It holds tensors and no handles, so it may be dropped without being run."""
+
+    inputs: Any  # the engine's PreprocessedInputs
+    expansions: list[Expansion]  # with no text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoded:
+    token_ids: Sequence[int]
+    hashes: Sequence[Sequence[int]]
+    rows: Sequence[Array]
+    positions: Array  # [3, 1, tokens]
+    delta: int
+
+
+def encode(encoder: Any, inputs: Mapping[str, Any], *, cache_salt: str = "") -> Handoff:
+    """Run a `MultimodalEncoder` on one prompt, and return a checked handoff with its rows inline.
+
+    `inputs` is what `encoder.generate_async` takes: `prompt`, `multi_modal_data` with images or
+    with videos, and perhaps `mm_processor_kwargs`. This blocks.
+    """
+    checkpoint = checkpoint_of(encoder)
+    processed = process(encoder, checkpoint, inputs)
+    return assemble(checkpoint, processed.expansions, run(encoder, processed), cache_salt)
+
+
+def process(encoder: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any]) -> Processed:
+    """Grids come from the processor's output, and times from its input."""
+    modality, media = _only_modality(inputs)
+    times: list[tuple[float, ...]] = [()] * len(media)
+    if modality == "video":
+        _require_sampled(inputs.get("mm_processor_kwargs") or {})
+        group_frames = checkpoint.config.vision_config.temporal_patch_size
+        times = [group_times(_frame_times(each), group_frames) for each in media]
+    with typed_errors(encoder):
+        try:
+            with handles.EXPORT_LOCK:
+                processed = encoder.preprocess({**inputs, "multi_modal_data": {modality: media}})
+        except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
+            message = f"the model's processor refuses this {modality}: {first_line(error)}"
+            raise InvalidRequestError("media.unprocessable", message) from None
+        processed.multimodal_params.to_tensor(_DATA)
+        grids = processed.multimodal_params.multimodal_data[modality][f"{modality}_grid_thw"]
+    require_context(encoder, len(processed.prompt_token_ids))
+    _require_room(encoder, max(int(grids.prod(dim=1).sum()), len(processed.prompt_token_ids)))
+    expansions = [
+        Expansion(modality=modality, text="", grid=Grid(*grid), timestamps=own)
+        for grid, own in zip(grids.tolist(), times, strict=True)
+    ]
+    return Processed(processed, expansions)
+
+
+def run(encoder: Any, processed: Processed) -> Encoded:
+    """Run the vision tower, and open every handle that comes back. Once for a `Processed`."""
+    params = processed.inputs.multimodal_params
+    with typed_errors(encoder):
+        with handles.EXPORT_LOCK:
+            params.to_handle(_DATA)
+        try:
+            pending = encoder.generate_async(processed.inputs)
+        except BaseException:
+            params.to_tensor(_DATA)
+            raise
+        output = pending.result()
+        result = output.disaggregated_params
+        mrope = handles.mrope_handles(result)
+        rows = getattr(result, "multimodal_embedding_handles", None) or []
+        tensors = handles.open_all([*rows, *mrope])
+    if len(mrope) != 2:
+        raise InternalError("mrope.missing", "the encoder gave no positions, or no delta")
+    *embeddings, positions, delta = tensors
+    return Encoded(
+        token_ids=output.prompt_token_ids,
+        hashes=result.multimodal_hashes or [],
+        rows=[to_numpy(each) for each in embeddings],
+        positions=positions.cpu().numpy(),
+        delta=int(delta),
+    )
+
+
+def _only_modality(inputs: Mapping[str, Any]) -> tuple[str, list[Any]]:
+    given = {name: each for name, each in (inputs.get("multi_modal_data") or {}).items() if each}
+    # On the affected releases a mix raises inside the tower, and fails the whole batch.
+    if list(given) not in (["image"], ["video"]):
+        message = f"multi_modal_data must hold images or videos, but holds {sorted(given)}"
+        raise InvalidRequestError("argument.invalid", message, "multi_modal_data")
+    [(modality, media)] = given.items()
+    return modality, media if isinstance(media, list) else [media]
+
+
+def _require_sampled(options: Mapping[str, Any]) -> None:
+    if options.get("do_sample_frames") is not False:
+        raise InvalidRequestError(
+            "options.invalid",
+            "do_sample_frames must be False: when the engine samples decoded frames again, it "
+            "times them as if they were the source's first frames",
+            "mm_processor_kwargs.do_sample_frames",
+        )
+
+
+def _frame_times(video: Any) -> list[float]:
+    metadata = getattr(video, "metadata", {})
+    indices, fps = metadata.get("frames_indices"), metadata.get("fps")
+    if indices is None or not 0 < (fps or 0) < math.inf:
+        message = "a video must be a VideoData whose metadata has frames_indices and fps"
+        raise InvalidRequestError("frames.times_missing", message, "multi_modal_data.video")
+    if len(indices) != len(video.frames):
+        message = f"a video has {len(video.frames)} frames but {len(indices)} frames_indices"
+        raise InvalidRequestError("frames.invalid", message, "multi_modal_data.video")
+    return [float(index / fps) for index in indices]
+
+
+def _require_room(encoder: Any, needed: int) -> None:
+    if needed > (room := encoder.args.max_num_tokens):
+        raise LimitExceededError(
+            "limit.engine_tokens",
+            f"the encoder needs {needed} tokens for this, counting patches before they are "
+            f"merged, but its max_num_tokens is {room}",
+        )
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    expansions: Sequence[Expansion],
+    encoded: Encoded,
+    cache_salt: str = "",
+    limits: Limits | None = None,
+) -> Handoff:
+    """The positions are the engine's, and the rules derive them again from the grids."""
+    identity, ids = checkpoint.identity, np.array(encoded.token_ids, np.int64)
+    if not len(expansions) == len(encoded.rows) == len(encoded.hashes):
+        raise InvalidHandoffError(
+            "rows.count_mismatch",
+            f"the encoder gave {len(encoded.rows)} tensors and {len(encoded.hashes)} hashes for "
+            f"{len(expansions)} items",
+            "items",
+        )
+    prompt = Prompt(ids, _controls(identity.format, ids, expansions))
+    items = tuple(
+        replace(
+            item,
+            # The engine's hash is of the media alone.
+            content_key=digest(["trtllm", words, str(item.grid), identity.facts(), cache_salt]),
+            rows=TensorHandle.inline(rows),
+        )
+        for item, words, rows in zip(
+            items_of(checkpoint, prompt, expansions), encoded.hashes, encoded.rows, strict=True
+        )
+    )
+    handoff = Handoff(
+        model=identity,
+        token_ids=tuple(ids.tolist()),
+        items=items,
+        mrope=Mrope(TensorHandle.inline(encoded.positions[:, 0]), encoded.delta),
+        cache_salt=cache_salt,
+    )
+    return check(handoff, limits=limits).handoff
+
+
+def _controls(form: PromptFormat, ids: Indices, expansions: Sequence[Expansion]) -> list[Indices]:
+    """Pads are dealt out in order, by each grid's cells. A video also owns the markers by them."""
+    counts = [e.grid.t * e.grid.cells_per_step(form.spatial_merge_size) for e in expansions]
+    owed = np.repeat([form.pad_ids[each.modality] for each in expansions], counts)
+    pads = np.flatnonzero(np.isin(ids, list(form.pad_ids.values())))
+    if not np.array_equal(ids[pads], owed):
+        message = f"the encoder's prompt has {len(pads)} pads, which are not the {len(owed)} of "
+        grids = ", ".join(f"{each.modality} {each.grid}" for each in expansions)
+        raise InvalidHandoffError("runs.unowned_pad", message + grids, "token_ids")
+    markers = np.flatnonzero(np.isin(ids, form.group_start_ids + form.group_end_ids))
+    return [
+        np.union1d(own, np.intersect1d(markers, [own - 1, own + 1]))
+        if expansion.modality == "video"
+        else own
+        for expansion, own in zip(expansions, np.split(pads, np.cumsum(counts)[:-1]), strict=True)
+    ]

@@ -1,0 +1,169 @@
+"""An `LLM` or a `MultimodalEncoder`: its start, its model, what it can take, and its failures."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import transformers
+
+from mmhandoff.adapters.interface import Backend
+from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
+from mmhandoff.core.errors import (
+    InternalError,
+    InvalidHandoffError,
+    InvalidRequestError,
+    LimitExceededError,
+    MMHandoffError,
+    UnavailableError,
+)
+
+# The model's identity is read from --model, and these would make the engine differ from it.
+_RESERVED = {"model", "tokenizer", "custom_tokenizer", "skip_tokenizer_init", "dtype"}
+
+_checkpoints: WeakKeyDictionary[Any, Checkpoint] = WeakKeyDictionary()
+
+
+def checkpoint_of(engine: Any) -> Checkpoint:
+    """The first call for an engine hashes its vision weights."""
+    if engine not in _checkpoints:
+        _require_supported()
+        # `args.model` may be a hub name, whose files depend on a revision.
+        folder = Path(engine._hf_model_dir)
+        verbosity = transformers.logging.get_verbosity()  # this process is the caller's
+        try:
+            _checkpoints[engine] = _open(str(engine.args.model), folder)
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+    return _checkpoints[engine]
+
+
+def start(kind: str, backend: Backend) -> Any:
+    """`kind` is the name of the engine's class."""
+    if reserved := sorted(_RESERVED & backend.engine_args.keys()):
+        raise _invalid(f"--engine-args may not set {reserved}, which come from --model")
+    if backend.device not in ("auto", "cuda"):
+        raise _invalid(f"device is {backend.device!r}; give TensorRT-LLM CUDA_VISIBLE_DEVICES")
+    with _output_to_stderr():
+        _require_supported()
+        checkpoint = _open(backend.name, backend.folder)
+        if backend.dtype not in ("auto", saved := checkpoint.identity.dtype):
+            raise _invalid(f"dtype is {backend.dtype!r}, but TensorRT-LLM runs this in {saved!r}")
+        make = getattr(sys.modules["tensorrt_llm"], kind)
+        try:
+            engine = make(model=str(backend.folder), **backend.engine_args)
+        except (TypeError, ValueError) as error:
+            reason = " ".join(str(error).split())[:500]
+            raise _invalid(f"TensorRT-LLM refuses its arguments: {reason}") from None
+        except RuntimeError as error:
+            message = f"TensorRT-LLM cannot load {backend.name!r}: {first_line(error)}"
+            raise InvalidRequestError("model.unloadable", message) from None
+    _checkpoints[engine] = checkpoint
+    return engine
+
+
+def require_context(engine: Any, num_tokens: int) -> None:
+    """The worker would refuse this before it opened the request's handles."""
+    if num_tokens >= (most := context_tokens(engine)):
+        message = f"the prompt has {num_tokens} tokens, which leaves none of the engine's {most}"
+        raise LimitExceededError("limit.prompt_tokens", message, "token_ids")
+
+
+def require_room(llm: Any, num_tokens: int) -> None:
+    require_context(llm, num_tokens)
+    args = llm.args
+    if not args.enable_chunked_prefill and num_tokens > (args.max_num_tokens or num_tokens):
+        raise LimitExceededError(
+            "limit.engine_tokens",
+            f"the prompt has {num_tokens} tokens, but the engine's max_num_tokens is "
+            f"{args.max_num_tokens}; raise it, or set enable_chunked_prefill",
+            "token_ids",
+        )
+
+
+def require_transceiver(llm: Any) -> None:
+    if not getattr(llm.args.cache_transceiver_config, "backend", None):
+        message = "a separate decode worker needs a backend in cache_transceiver_config"
+        raise InvalidRequestError("setting.invalid", message)
+
+
+def context_tokens(engine: Any) -> int:
+    most = checkpoint_of(engine).context_tokens
+    return int(min(most, engine.args.max_seq_len or most))
+
+
+@contextmanager
+def typed_errors(engine: Any) -> Iterator[None]:
+    try:
+        yield
+    except MMHandoffError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        if not engine._check_health():
+            raise UnavailableError("engine.dead", f"TensorRT-LLM has stopped ({reason})") from error
+        raise InternalError(
+            "engine.request_failed", f"TensorRT-LLM failed with {reason}"
+        ) from error
+
+
+def _open(name: str, folder: Path) -> Checkpoint:
+    checkpoint = Checkpoint(name, folder)
+    model = checkpoint.identity
+    if model.position_scheme != "mrope" or not model.format.timestamps_in_prompt:
+        message = f"the TensorRT-LLM adapter takes models of Qwen3-VL's kind, not {model.family!r}"
+        raise InvalidRequestError("model.unsupported", message)
+    return checkpoint
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The engine logs to standard output, where a service prints only its address.
+
+    The descriptor itself is moved, so that the workers that start meanwhile inherit it.
+    """
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _invalid(message: str) -> InvalidRequestError:
+    return InvalidRequestError("setting.invalid", message)
+
+
+def _require_supported() -> None:
+    """The installed release is judged by its features, not by its number."""
+    import tensorrt_llm
+    from tensorrt_llm.inputs.multimodal import MultimodalInput
+    from tensorrt_llm.llmapi import llm
+
+    has_runs = _has_field(MultimodalInput, "multimodal_run_positions")
+    if not (has_runs and hasattr(llm, "PreprocessedInputs")):
+        raise InvalidHandoffError(
+            "engine.unsupported",
+            f"TensorRT-LLM {tensorrt_llm.__version__} cannot be given a prompt whose video has "
+            "several runs of pads; install 1.3.0rc25 or later",
+        )
+
+
+def has_layout_field() -> bool:
+    """Without it, the engine's own handoff rebuilds the prompt, and loses a video's timestamps."""
+    from tensorrt_llm import DisaggregatedParams
+
+    return _has_field(DisaggregatedParams, "multimodal_input_layout")
+
+
+def _has_field(kind: type, name: str) -> bool:
+    return any(field.name == name for field in fields(kind))

@@ -1,0 +1,95 @@
+"""Decodes the wanted frames of a video, and as few others as it can.
+
+A seek here passes over packets without decoding them. Reading a packet from memory costs little,
+and unlike a container's own seek it cannot land in the wrong place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import av
+import numpy as np
+from av.video.frame import PictureType, VideoFrame
+from numpy.typing import NDArray
+
+from mmhandoff.media.packet_index import PacketIndex
+from mmhandoff.media.track import Track
+
+if TYPE_CHECKING:
+    from mmhandoff.media.track import VideoPacket
+
+
+class MispredictedError(Exception):
+    """The decoder did not give the frames that were expected of it."""
+
+
+def read_predicted(
+    track: Track, packet_index: PacketIndex, order: NDArray[np.int64], indices: Sequence[int]
+) -> Iterator[tuple[int, VideoFrame]]:
+    """Yield (index, frame) for `indices` and others, checking each against the predicted `order`.
+
+    The frames are good only if the iterator ends without `MispredictedError`.
+    """
+    track.hurry()
+    packets = track.packets()
+    position = 0
+    index_of = np.full(len(packet_index.stamps), -1)
+    index_of[order] = np.arange(len(order))
+    for start, stop in _stretches(packet_index, order, index_of, indices):
+        # In an open group, frames that show before the key frame need the group before it.
+        floor = index_of[start] if start else 0
+        within = index_of[start:stop]
+        expected = iter(order[np.sort(within[within >= floor])])
+        try:
+            for frame in _decode(track, islice(packets, start - position, stop - position)):
+                if frame.pts is not None and 0 <= index_of[frame.pts] < floor:
+                    continue
+                number = next(expected, -1)
+                false_start = start and number == start and not _is_fresh_start(frame)
+                if frame.pts != number or frame.is_corrupt or false_start:
+                    raise MispredictedError
+                yield int(index_of[number]), frame
+        except av.FFmpegError as error:
+            raise MispredictedError from error
+        if next(expected, None) is not None:
+            raise MispredictedError
+        position = stop
+
+
+def _decode(track: Track, packets: Iterable[tuple[int, VideoPacket]]) -> Iterator[VideoFrame]:
+    for number, packet in packets:
+        yield from track.decode(number, packet)
+    yield from track.drain()
+
+
+def _stretches(
+    packet_index: PacketIndex,
+    order: NDArray[np.int64],
+    index_of: NDArray[np.int64],
+    indices: Iterable[int],
+) -> list[tuple[int, int]]:
+    """Return the ranges of packets to decode, each from a key frame, in file order."""
+    keys = np.flatnonzero(packet_index.is_key & packet_index.is_shown)
+    if not packet_index.is_seekable or np.any(np.diff(index_of[keys]) < 0):
+        return [(0, len(index_of))]
+    # Both ends are always decoded, since that is where files lose frames.
+    ends = (0, len(order) - 1, int(index_of[order.max()]))
+    visited = np.array(sorted({*ends, *indices}))
+    starts = np.append(0, keys)[np.searchsorted(index_of[keys], visited, side="right")]
+    if np.any(starts > order[visited]):
+        return [(0, len(index_of))]
+    stretches: list[tuple[int, int]] = []
+    for start, last in zip(starts.tolist(), order[visited].tolist(), strict=True):
+        if stretches and start <= stretches[-1][1]:
+            start, stop = stretches.pop()
+            last = max(last, stop - 1)
+        stretches.append((start, last + 1))
+    return stretches
+
+
+def _is_fresh_start(frame: VideoFrame) -> bool:
+    """Containers also flag frames that only begin a gradual refresh, or flag every frame."""
+    return frame.key_frame and frame.pict_type == PictureType.I

@@ -1,0 +1,121 @@
+"""A media part's content: sampled frames, a data URL, a local file, or a URL for the encoder."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmhandoff.core.errors import InvalidRequestError, NotAllowedError
+from mmhandoff.core.tensor import bytes_of
+from mmhandoff.v1 import chat_pb2
+
+_SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    """Send it as the part `{"type": "video", "video": Frames(...)}`.
+
+    Give `times`, or `indices` and `fps`. Some models also need the source's length: `duration`,
+    or `total_frames` and `fps`. Nothing is assumed; what a model needs and lacks is refused.
+    """
+
+    pixels: ArrayLike  # [count, height, width, 3], uint8 RGB
+    _: KW_ONLY
+    indices: Sequence[int] | None = None  # of each frame in the source
+    fps: float | None = None  # of the source, not of the sampling
+    times: Sequence[float] | None = None  # seconds from the source's first frame
+    total_frames: int | None = None
+    duration: float | None = None
+
+
+def describe_frames(frames: Frames, field: str) -> tuple[chat_pb2.SampledFrames, memoryview]:
+    try:
+        pixels = np.ascontiguousarray(frames.pixels)
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
+            raise ValueError(
+                f"pixels are {pixels.dtype} {list(pixels.shape)} but must be "
+                "uint8 [count, height, width, 3]"
+            )
+        count, height, width, _ = pixels.shape
+        message = chat_pb2.SampledFrames(
+            count=count,
+            height=height,
+            width=width,
+            indices=None if frames.indices is None else np.asarray(frames.indices).tolist(),
+            fps=frames.fps,
+            times=None if frames.times is None else np.asarray(frames.times).tolist(),
+            total_frames=frames.total_frames,
+            duration=frames.duration,
+        )
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError("frames.invalid", f"{field}: {error}", field) from None
+    return message, bytes_of(pixels)
+
+
+def resolve(url: str, field: str, local_files: bool = True) -> bytes | str:
+    """The bytes to upload, or the URL itself if it is for the encoder to fetch."""
+    match = _SCHEME.match(url.lstrip())
+    scheme = (match[1] or match[2]).lower() if match else "file"
+    if scheme == "file" and not local_files:
+        message = f"{field} names a local file; send a data URL or an http(s) URL"
+        raise NotAllowedError("media.local_file", message, field)
+    if match is None:
+        return _read(url, field)
+    url = url.strip()
+    if scheme == "data":
+        return _decode(url, field)
+    if scheme in ("http", "https"):
+        return url
+    if scheme == "file":
+        return _read(_path_of(url, field), field)
+    raise _bad_url(field, f"the scheme {scheme!r} is not data, file, http or https")
+
+
+def _path_of(url: str, field: str) -> str:
+    # People paste paths after "file://" unescaped, so "#" and "?" are part of the name.
+    try:
+        parts = urlsplit(url.replace("#", "%23").replace("?", "%3F"))
+    except ValueError as error:
+        raise _bad_url(field, str(error)) from None
+    if parts.netloc not in ("", "localhost"):
+        raise _bad_url(field, f"a file URL names the host {parts.netloc!r}; write file:///path")
+    return url2pathname(parts.path)
+
+
+def _read(name: str, field: str) -> bytes:
+    try:
+        path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        if path.is_char_device():  # may never end
+            raise ValueError("it is a device, not a file")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        message = f"{field}: cannot read {name[:200]!r}: {reason}"
+        raise InvalidRequestError("media.unreadable", message, field) from None
+
+
+def _decode(url: str, field: str) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise _bad_url(field, "a data URL needs a comma before its content")
+    try:
+        data = unquote_to_bytes(payload)
+        if not header.rstrip().lower().endswith(";base64"):
+            return data
+        text = b"".join(data.split()).rstrip(b"=").translate(bytes.maketrans(b"-_", b"+/"))
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError as error:
+        raise _bad_url(field, f"the data URL is not valid base64 ({error})") from None
+
+
+def _bad_url(field: str, reason: str) -> InvalidRequestError:
+    return InvalidRequestError("media.bad_url", f"{field}: {reason}", field)

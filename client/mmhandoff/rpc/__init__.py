@@ -1,0 +1,1 @@
+"""What all gRPC peers share: addresses, channels, credentials, metadata and statuses."""

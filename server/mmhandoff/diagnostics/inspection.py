@@ -1,0 +1,107 @@
+"""What a handoff holds, and what is wrong with it. Nothing here gives a secret."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from mmhandoff.core import Handoff, InlineBytes, Lease, Span, TensorHandle, Violation, to_bytes
+from mmhandoff.core.positions import implied_positions
+from mmhandoff.core.rules import every_violation
+from mmhandoff.core.tensor import DTYPES, Array
+from mmhandoff.diagnostics.prompt import Prompt, Role, covered
+
+ROLE_NAMES = ("text", "timestamp", "marker", "image pad", "video pad")
+
+
+def judge(prompt: Prompt) -> tuple[list[Violation], dict[str, str]]:
+    if prompt.handoff:
+        return every_violation(prompt.handoff)
+    if prompt.positions is None or (length := prompt.positions.shape[1]) == len(prompt.ids):
+        return [], {}
+    message = f"positions cover {length} tokens but the prompt has {len(prompt.ids)}"
+    return [Violation("mrope.length_mismatch", message, "positions")], {}
+
+
+def wrong_tokens(prompt: Prompt, faults: list[Violation]) -> Array:
+    """Those on which the runs and the pads disagree, or else whose position is wrong."""
+    handoff, length = prompt.handoff, len(prompt.ids)
+    if not handoff or prompt.roles is None:
+        return np.zeros(length, np.bool_)
+    if any(fault.rule == "mrope.position_mismatch" for fault in faults):
+        implied, _ = implied_positions(handoff.model.format, handoff.items, length)
+        return np.asarray((implied != prompt.positions).any(axis=0))
+    return np.asarray(covered(prompt.runs or [], length) != (prompt.roles >= Role.IMAGE))
+
+
+def record(prompt: Prompt, faults: list[Violation], unjudged: dict[str, str]) -> dict[str, Any]:
+    facts = {
+        "file": prompt.name,
+        "form": prompt.form,
+        "valid": False if faults else True if prompt.handoff else None,
+        "violations": [asdict(fault) for fault in faults],
+        "not_checked": unjudged,
+        "prompt_tokens": len(prompt.ids),
+        "tokens": {name.replace(" ", "_"): n for name, n in token_counts(prompt).items()} or None,
+        "runs": None if prompt.runs is None else [_pair(run) for run in prompt.runs],
+        "mrope_delta": prompt.delta,
+    }
+    if not (handoff := prompt.handoff):
+        return facts
+    return facts | {
+        "version": version_of(handoff),
+        "model": {"name": handoff.model.name, **handoff.model.facts()},
+        "layout_bytes": layout_bytes(handoff),
+        "extensions": {name: len(value) for name, value in handoff.extensions.items()},
+        "items": [
+            {
+                "modality": item.modality,
+                "grid": [item.grid.t, item.grid.h, item.grid.w],
+                "runs": [_pair(run) for run in item.runs],
+                "timestamps": [group.timestamp for group in item.groups],
+                "pruned": item.retention_mask is not None,
+                "rows": {
+                    "dtype": item.rows.dtype,
+                    "shape": item.rows.shape,
+                    "bytes": num_bytes(item.rows),
+                    "place": place_of(item.rows),
+                },
+            }
+            for item in handoff.items
+        ],
+    }
+
+
+def token_counts(prompt: Prompt) -> dict[str, int]:
+    if prompt.roles is None:
+        return {}
+    counts = np.bincount(prompt.roles, minlength=len(Role)).tolist()
+    return dict(zip(ROLE_NAMES, counts, strict=True))
+
+
+def version_of(handoff: Handoff) -> str:
+    return f"{handoff.version.major}.{handoff.version.minor}"
+
+
+def layout_bytes(handoff: Handoff) -> int:
+    """The message, less its rows."""
+    items = [replace(item, rows=replace(item.rows, source=None)) for item in handoff.items]
+    return len(to_bytes(replace(handoff, items=tuple(items))))
+
+
+def num_bytes(rows: TensorHandle) -> int | None:
+    if isinstance(rows.source, InlineBytes):
+        return len(rows.source.data)
+    return rows.num_bytes if rows.dtype in DTYPES and len(rows.shape) == 2 else None
+
+
+def place_of(rows: TensorHandle) -> str:
+    if isinstance(rows.source, Lease):
+        return f"leased from {rows.source.address}"
+    return "inline" if rows.source else "nowhere"
+
+
+def _pair(span: Span) -> list[int]:
+    return [span.offset, span.length]

@@ -1,0 +1,1 @@
+"""The encoder service: chats and media in, handoffs under lease out."""

@@ -1,0 +1,190 @@
+"""From an Encode stream to a conversation with its media. Limits come before the bytes do."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mmhandoff.adapters.interface import Options, SampledVideo
+from mmhandoff.core.errors import DeadlineExceededError, InvalidRequestError
+from mmhandoff.core.limits import Limits
+from mmhandoff.server.admission import require_fit
+from mmhandoff.v1 import chat_pb2, encoder_pb2
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+# No token of a supported vocabulary is longer, so more text than this cannot fit the limit.
+_MAX_CHARACTERS_PER_TOKEN = 128
+
+_MAX_SECONDS = 1e7  # 115 days. More is an epoch time, or the wrong unit.
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    field: str  # where it stands in the request, as the caller wrote it
+    modality: str
+    wire: chat_pb2.MediaFile | chat_pb2.SampledFrames
+
+    @property
+    def upload_bytes(self) -> int:
+        if isinstance(self.wire, chat_pb2.MediaFile):
+            return self.wire.upload_bytes
+        return self.wire.count * self.wire.height * self.wire.width * 3
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[tuple[str, str | list[str | MediaPart]]]
+    media: list[MediaPart]  # in prompt order
+    options: Options
+    pruning_rate: float
+    cache_salt: str
+
+
+def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversation:
+    if not chat.messages:
+        raise _invalid("messages", "is empty")
+    if not 0 <= chat.video_pruning_rate < 1:
+        problem = f"is {chat.video_pruning_rate} but must be at least 0 and below 1"
+        raise _invalid("video_pruning_rate", problem)
+    turns: list[tuple[str, str | list[str | MediaPart]]] = []
+    everything: list[str | MediaPart] = []
+    for index, message in enumerate(chat.messages):
+        at = f"messages[{index}]"
+        if message.role not in _ROLES:
+            raise _invalid(f"{at}.role", f"is {message.role!r}, not one of {', '.join(_ROLES)}")
+        parts = [_part(part, f"{at}.content[{n}]") for n, part in enumerate(message.parts)]
+        if parts and message.HasField("text"):
+            raise _invalid(at, "has both text and parts")
+        turns.append((_ROLES[message.role], parts or message.text))
+        everything += parts or [message.text]
+
+    media = [part for part in everything if isinstance(part, MediaPart)]
+    limits.enforce("items", len(media), "media items", "messages")
+    limits.enforce("media_bytes", sum(part.upload_bytes for part in media), "bytes of media")
+    for part in media:
+        if isinstance(part.wire, chat_pb2.SampledFrames):
+            _check_frames(part.wire, part.field, limits)
+    characters = sum(len(part) for part in everything if isinstance(part, str))
+    require_fit(len(turns) + characters // _MAX_CHARACTERS_PER_TOKEN, max_tokens, "at least ")
+    options = _options(chat.processor_options_json)
+    return Conversation(turns, media, options, chat.video_pruning_rate, chat.cache_salt)
+
+
+def _part(part: chat_pb2.Part, field: str) -> str | MediaPart:
+    kind = part.WhichOneof("kind")
+    if kind == "text":
+        return part.text
+    if kind is None or (kind != "frames" and not getattr(part, kind).WhichOneof("source")):
+        message = f"{field} is of a kind that this encoder does not know"
+        raise InvalidRequestError("request.unsupported", message, field)
+    return MediaPart(field, "image" if kind == "image" else "video", getattr(part, kind))
+
+
+def _options(text: str) -> Options:
+    try:
+        options: Any = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise _invalid("mm_processor_kwargs", f"is not JSON ({error})") from None
+    if not isinstance(options, dict):
+        raise _invalid("mm_processor_kwargs", "is not a JSON object")
+    return options
+
+
+async def read_uploads(
+    parts: Sequence[MediaPart],
+    stream: AsyncIterator[encoder_pb2.EncodeRequest],
+    idle_seconds: float,
+) -> list[bytearray]:
+    """One per part. Memory is spent as bytes arrive, not as they are announced."""
+
+    async def next_message() -> encoder_pb2.EncodeRequest | None:
+        try:
+            return await asyncio.wait_for(anext(stream, None), idle_seconds)
+        except asyncio.TimeoutError:
+            message = f"nothing of the upload came for {idle_seconds} s"
+            raise DeadlineExceededError("request.upload_stalled", message) from None
+
+    announced = sum(part.upload_bytes for part in parts)
+    uploads, rest = [], b""
+    for part in parts:
+        upload = bytearray()
+        while (missing := part.upload_bytes - len(upload)) > 0:
+            if not rest:
+                if (message := await next_message()) is None:
+                    raise _invalid(part.field, f"lacks {missing} of its {part.upload_bytes} bytes")
+                rest = message.data
+            upload += rest[:missing]
+            rest = rest[missing:]
+        uploads.append(upload)
+    if rest or await next_message() is not None:
+        raise _invalid("the stream", f"goes on past the {announced} bytes that were announced")
+    return uploads
+
+
+def _invalid(field: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError("request.invalid", f"{field} {problem}", field)
+
+
+def _check_frames(frames: chat_pb2.SampledFrames, field: str, limits: Limits) -> None:
+    """Their times are taken as given, and never assumed."""
+    pixels = frames.height * frames.width
+    limits.enforce("frames", frames.count, f"frames of {field}", field)
+    limits.enforce("image_pixels", pixels, f"pixels of a frame of {field}", field)
+    limits.enforce("video_pixels", pixels * frames.count, f"pixels of {field}", field)
+    if not frames.times and not (frames.indices and frames.HasField("fps")):
+        message = f"{field} needs times, or indices and fps; a frame rate is never assumed"
+        raise InvalidRequestError("frames.times_missing", message, field)
+    if problem := _frames_problem(frames):
+        raise InvalidRequestError("frames.invalid", f"{field} {problem}", field)
+
+
+def _frames_problem(frames: chat_pb2.SampledFrames) -> str | None:
+    if not frames.count * frames.height * frames.width:
+        return f"has {frames.count} frames of {frames.width}x{frames.height}"
+    for name in ("fps", "duration", "total_frames"):
+        if frames.HasField(name) and not 0 < getattr(frames, name) < math.inf:
+            return f"has {name} {getattr(frames, name)}, which is not positive and finite"
+    for name, values in (("indices", frames.indices), ("times", frames.times)):
+        if values and len(values) != frames.count:
+            return f"has {frames.count} frames but {len(values)} {name}"
+        if not all(earlier <= later for earlier, later in pairwise([0, *values])):
+            return f"has {name} that are negative, decreasing or not numbers"
+    if frames.indices and 0 < frames.total_frames <= frames.indices[-1]:
+        return f"has index {frames.indices[-1]} but total_frames {frames.total_frames}"
+    if frames.times and frames.indices and frames.fps:
+        return "has times as well as indices and fps; give one or the other"
+    last, duration = _times(frames)[-1], _duration(frames)
+    if max(last, duration or 0) > _MAX_SECONDS:
+        return f"runs to {max(last, duration or 0)} s; times are seconds from the first frame"
+    if duration is not None and last > duration:
+        return f"has a frame at {last} s but lasts {duration} s"
+    return None
+
+
+def sampled_video(frames: chat_pb2.SampledFrames, pixels: bytes | bytearray) -> SampledVideo:
+    shape = (frames.count, frames.height, frames.width, 3)
+    return SampledVideo(
+        frames=np.frombuffer(pixels, np.uint8).reshape(shape),
+        times=_times(frames),
+        indices=tuple(frames.indices) or None,
+        fps=frames.fps or None,
+        total_frames=frames.total_frames or None,
+        duration=_duration(frames),
+    )
+
+
+def _times(frames: chat_pb2.SampledFrames) -> tuple[float, ...]:
+    return tuple(frames.times) or tuple(index / frames.fps for index in frames.indices)
+
+
+def _duration(frames: chat_pb2.SampledFrames) -> float | None:
+    if frames.duration:
+        return frames.duration
+    return frames.total_frames / frames.fps if frames.total_frames and frames.fps else None

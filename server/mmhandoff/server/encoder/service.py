@@ -1,0 +1,218 @@
+"""`mmhandoff.v1.EncoderService`, and the transports that it offers."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, aclosing, asynccontextmanager
+
+from mmhandoff.adapters.interface import Encoder
+from mmhandoff.core import wire
+from mmhandoff.core.errors import InvalidHandoffError, InvalidRequestError
+from mmhandoff.rpc.address import join_address, socket_path, split_address
+from mmhandoff.server.admission import Admission, require_features, service_info
+from mmhandoff.server.encoder.item import EncodedItem, EncoderContext
+from mmhandoff.server.encoder.pipeline import Pipeline
+from mmhandoff.server.encoder.request import read_chat, read_uploads
+from mmhandoff.server.encoder.store import Store
+from mmhandoff.server.host import Stop, serving
+from mmhandoff.server.listening import bind, listen_on
+from mmhandoff.server.settings import EncoderSettings
+from mmhandoff.server.telemetry import Metrics, Stopwatch
+from mmhandoff.transport import cuda_ipc, grpc_stream, shared_memory
+from mmhandoff.transport.arena import Arena
+from mmhandoff.transport.bulk_socket import BulkSender
+from mmhandoff.transport.cuda_ipc import CudaIpcSender
+from mmhandoff.transport.gpu import Gpu, ordinal_of
+from mmhandoff.transport.grpc_stream import GrpcSender
+from mmhandoff.transport.interface import Outgoing, Sender
+from mmhandoff.transport.nixl import NixlSender, starting_nixl
+from mmhandoff.transport.segment import Segment, reclaim
+from mmhandoff.transport.shared_memory import SharedMemorySender
+from mmhandoff.v1 import encoder_pb2, tensor_pb2
+
+_IN_PLACE = (cuda_ipc.NAME, shared_memory.NAME)
+
+_log = logging.getLogger("mmhandoff.server")
+
+
+@asynccontextmanager
+async def serve(
+    settings: EncoderSettings, backend: Encoder, stop: Stop | None = None
+) -> AsyncIterator[str]:
+    """Serves for the length of the block, and gives its address."""
+    server, address = bind(settings)
+    advertised = settings.advertise or address
+    with ExitStack() as resources:
+        arena, senders = _open_senders(settings, advertised, resources)
+        service = EncoderService(settings, backend, arena, senders, advertised)
+        async with serving(server, service, settings, stop or Stop()):
+            yield address
+
+
+class EncoderService:
+    descriptor = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"]
+    listens_while_draining = True  # its leases need new calls
+
+    def __init__(
+        self,
+        settings: EncoderSettings,
+        backend: Encoder,
+        arena: Arena,
+        senders: Sequence[Sender],
+        address: str,
+    ) -> None:
+        self._senders = {sender.name: sender for sender in senders}
+        self._store = store = Store(arena, settings.cache_bytes, settings.lease_seconds)
+        self.admission = Admission(settings.max_requests)
+        self.metrics = metrics = Metrics()
+        metrics.gauge("held_bytes", "Rows reserved, leased or pinned.", lambda: store.held_bytes)
+        metrics.gauge("cached_bytes", "Rows that only the cache holds.", lambda: store.cached_bytes)
+        metrics.gauge("leases", "Leases that have not ended.", lambda: store.num_leases)
+        metrics.queue_depth.labels("memory").set_function(lambda: arena.num_waiting)
+        self._limits = settings.limits
+        context = EncoderContext(
+            backend.model,
+            arena,
+            ThreadPoolExecutor(1, thread_name_prefix="media"),
+            ThreadPoolExecutor(1, thread_name_prefix="tower"),
+            metrics,
+        )
+        self._pipeline = Pipeline(settings, backend, context, self._store, address, self._hints)
+        self._info = service_info(
+            settings,
+            backend.model,
+            list(self._senders),
+            max_prompt_tokens=self._pipeline.max_tokens,
+        )
+
+    def is_idle(self) -> bool:
+        return not self.admission.in_progress and not self._store.held_bytes
+
+    async def info(self, _: object) -> encoder_pb2.EncoderServiceInfoResponse:
+        return encoder_pb2.EncoderServiceInfoResponse(
+            info=self._info,
+            held_bytes=self._store.held_bytes,
+            cached_bytes=self._store.cached_bytes,
+        )
+
+    async def encode(
+        self, stream: AsyncIterator[encoder_pb2.EncodeRequest]
+    ) -> encoder_pb2.EncodeResponse:
+        watch, pipeline = Stopwatch(), self._pipeline
+        first = await anext(stream, encoder_pb2.EncodeRequest())
+        with self.admission.admit():
+            if not first.HasField("chat"):
+                raise InvalidRequestError("request.invalid", "the stream must begin with a chat")
+            require_features(first.chat.required_features)
+            conversation = read_chat(first.chat, self._limits, pipeline.max_tokens)
+            options = pipeline.options_for(conversation)
+            uploads = await read_uploads(
+                conversation.media, stream, pipeline.settings.media_timeout
+            )
+            watch.lap("upload")
+            handoff = await pipeline.run(conversation, options, uploads, first.return_early, watch)
+        self.metrics.observe(watch.timings_ms)
+        return encoder_pb2.EncodeResponse(
+            handoff=wire.to_proto(handoff),
+            lease_seconds=self._store.lease_seconds,
+            timings_ms=watch.timings_ms,
+        )
+
+    async def fetch(
+        self, request: encoder_pb2.FetchRequest
+    ) -> AsyncGenerator[encoder_pb2.FetchResponse | bytes, None]:
+        with self._store.holding(self._store.leased(request.lease_id)) as item:
+            if not request.row_start <= request.row_stop <= item.handle.shape[0]:
+                raise InvalidRequestError(
+                    "fetch.out_of_range",
+                    f"rows [{request.row_start}, {request.row_stop}) are not within "
+                    f"{item.handle.shape[0]}",
+                )
+            sender = self._senders.get(request.transport or grpc_stream.NAME)
+            if sender is None:
+                message = f"transport {request.transport!r} is not one of {list(self._senders)}"
+                raise InvalidHandoffError("fetch.no_transport", message)
+            held = encoder_pb2.HeldTensor(
+                content_key=item.key,
+                dtype=item.handle.dtype,
+                shape=item.handle.shape,
+                model=self._info.model,
+                locations=self._locate(item),
+            )
+            rows = range(request.row_start, request.row_stop)
+            item.is_being_sent |= bool(rows) and sender.name not in _IN_PLACE
+            outgoing = Outgoing(item.rows, self._counted(item, rows, sender), request.checksums)
+            async with aclosing(sender.send(held, outgoing)) as responses:
+                async for response in responses:
+                    yield response
+            if sender.name != grpc_stream.NAME:
+                await asyncio.Event().wait()  # the pin, until the reader cancels
+
+    async def renew(self, request: encoder_pb2.RenewRequest) -> encoder_pb2.RenewResponse:
+        self._store.renew(request.lease_ids)
+        return encoder_pb2.RenewResponse(lease_seconds=self._store.lease_seconds)
+
+    async def release(self, request: encoder_pb2.ReleaseRequest) -> encoder_pb2.ReleaseResponse:
+        for lease_id in request.lease_ids:
+            self._store.release(lease_id)
+        return encoder_pb2.ReleaseResponse()
+
+    async def _counted(
+        self, item: EncodedItem, rows: range, sender: Sender
+    ) -> AsyncIterator[range]:
+        async for ready in item.ready(rows):
+            self.metrics.row_bytes.labels(sender.name).inc(len(ready) * item.rows.strides[0])
+            yield ready
+
+    def _hints(self, item: EncodedItem) -> list[tensor_pb2.Location]:
+        """A handoff is passed around and stored, and this handle opens every item's rows."""
+        locations = self._locate(item)
+        for location in locations:
+            if location.HasField("cuda_ipc"):
+                location.cuda_ipc.ClearField("memory_handle")
+        return locations
+
+    def _locate(self, item: EncodedItem) -> list[tensor_pb2.Location]:
+        found = (sender.locate(item.reserved) for sender in self._senders.values())
+        return [location for location in found if location is not None]
+
+
+def _open_senders(
+    settings: EncoderSettings, advertised: str, resources: ExitStack
+) -> tuple[Arena, list[Sender]]:
+    """Best first."""
+    segment = _segment(settings, resources)
+    arena = Arena(settings.max_held_bytes, segment, settings.reserve_seconds)
+    senders: list[Sender] = [SharedMemorySender()] if segment else []
+    if settings.cuda_ipc:
+        arena.twin = on_device = CudaIpcSender(Gpu(ordinal_of(settings.device)), arena.size)
+        senders.insert(0, on_device)
+    if settings.nixl:
+        with starting_nixl():
+            nixl = NixlSender(arena.memory)
+        resources.callback(nixl.close)
+        senders.append(nixl)
+    if settings.bulk_listen:
+        listener = listen_on(settings.bulk_listen)
+        host = split_address(settings.bulk_listen if socket_path(advertised) else advertised)[0]
+        bulk = BulkSender(listener, join_address(host, listener.getsockname()[1]))
+        resources.callback(bulk.close)
+        senders.append(bulk)
+    return arena, [*senders, GrpcSender()]
+
+
+def _segment(settings: EncoderSettings, resources: ExitStack) -> Segment | None:
+    if not settings.shared_memory:
+        return None
+    reclaim(settings.shm_dir)
+    try:
+        segment = Segment(settings.shm_dir, settings.max_held_bytes)
+    except OSError as error:
+        _log.warning("no shared memory in %s: %s", settings.shm_dir, error.strerror)
+        return None
+    resources.callback(segment.close)
+    # NIXL registers all of the memory at once, and RDMA then touches it.
+    return segment if not settings.nixl or segment.back(settings.max_held_bytes) else None

@@ -1,0 +1,171 @@
+"""Serves a plain object's methods as a gRPC service, to callers that have a token.
+
+Every call gets a span, a count and a log line, and a failure becomes its status.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from mmhandoff.core.errors import (
+    InternalError,
+    InvalidRequestError,
+    MMHandoffError,
+    UnauthenticatedError,
+)
+from mmhandoff.rpc.channels import UPLOAD_HEADER
+from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
+from mmhandoff.rpc.status import DETAILS_KEY, to_status
+from mmhandoff.server.telemetry import Metrics
+
+_log = logging.getLogger("mmhandoff.server")
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Observer = Callable[[Context], AbstractAsyncContextManager[None]]
+
+_ALWAYS_LOGGED = ("Encode", "Generate")  # the others only when they are refused
+
+
+class Handler(grpc.GenericRpcHandler):
+    """The RPC `Name` calls `servicer.name(request)`. A stream may yield messages as bytes."""
+
+    def __init__(
+        self,
+        service: ServiceDescriptor,
+        servicer: object,
+        tokens: Sequence[str],
+        observe: Callable[[str, Context], AbstractAsyncContextManager[None]],
+    ) -> None:
+        self._tokens = [token.encode() for token in tokens]
+        self._methods = {}
+        for method in service.methods:
+            path = f"{service.full_name}/{method.name}"
+            observer = partial(observe, path)
+            served = _method(method, getattr(servicer, method.name.lower()), observer)
+            self._methods[f"/{path}"] = served, _refusal(service.name, observer)
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        served, refused = self._methods.get(handler_call_details.method, (None, None))
+        return served if self._admits(handler_call_details) else refused
+
+    def _admits(self, call: grpc.HandlerCallDetails) -> bool:
+        if not self._tokens:
+            return True
+        scheme, _, shown = str(dict(call.invocation_metadata).get(AUTHORIZATION)).partition(" ")
+        matches = [hmac.compare_digest(shown.strip().encode(), token) for token in self._tokens]
+        return scheme.lower() == "bearer" and any(matches)
+
+
+def _refusal(service: str, observer: Observer) -> Any:
+    """Served as a stream, since gRPC would read the whole of a stranger's single message first."""
+
+    async def refuse(_: object, context: Context) -> None:
+        async with observer(context):
+            message = f"the {service} was shown no bearer token that is in its --token-file"
+            raise UnauthenticatedError("auth.token", message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Observer) -> Any:
+    kind = GetMessageClass(method.input_type)
+
+    def parse(data: bytes) -> Message:
+        try:
+            return kind.FromString(data)
+        except DecodeError as error:
+            message = f"the request is not a {kind.__name__}: {error}"
+            raise InvalidRequestError("wire.malformed", message) from None
+
+    async def unary(request: bytes, context: Context) -> bytes:
+        async with observer(context):
+            return _serialised(await call(parse(request)))
+
+    async def uploading(_: object, context: Context) -> bytes:
+        async def requests() -> AsyncIterator[Message]:
+            is_first = True
+            while isinstance(data := await context.read(), bytes):
+                yield parse(data)
+                if is_first:  # to ask for a second message is to accept the first
+                    await context.send_initial_metadata((UPLOAD_HEADER,))
+                    is_first = False
+
+        async with observer(context):
+            return _serialised(await call(requests()))
+
+    async def streaming(request: bytes, context: Context) -> None:
+        async with observer(context), aclosing(call(parse(request))) as responses:
+            async for response in responses:
+                await _write(context, _serialised(response))
+
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(streaming)
+    if method.client_streaming:
+        return grpc.stream_unary_rpc_method_handler(uploading)
+    return grpc.unary_unary_rpc_method_handler(unary)
+
+
+def _serialised(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
+
+
+async def _write(context: Context, response: bytes) -> None:
+    try:
+        await context.write(response)
+    except grpc.aio.BaseError:  # the caller has gone, and the cancellation is not yet here
+        raise asyncio.CancelledError from None
+
+
+@asynccontextmanager
+async def observed(
+    path: str, context: Context, metrics: Metrics, on_death: Callable[[], None]
+) -> AsyncIterator[None]:
+    """`path` is "package.Service/Method"."""
+    method = path.rpartition("/")[2]
+    headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
+    request_id = REQUEST_ID_FORM.fullmatch(headers.get(REQUEST_ID, ""))
+    began, facts = time.perf_counter(), {"code": "OK"}
+    try:
+        with traced(path, request_id[0] if request_id else None, headers):
+            try:
+                yield
+            except asyncio.CancelledError:
+                if method != "Fetch":  # which is how a reader gives up its pin
+                    is_late = (left := context.time_remaining()) is not None and left < 0.01
+                    facts["code"] = "DEADLINE_EXCEEDED" if is_late else "CANCELLED"
+                raise
+            except Exception as raised:
+                error = as_typed(raised)
+                # The rule alone: a message can quote the request.
+                facts = {"code": error.code, "rule": error.rule}
+                metrics.refusals.labels(error.rule).inc()
+                if error.rule == "engine.dead":
+                    on_death()
+                raise error from None
+            finally:
+                metrics.calls.labels(method, facts["code"]).inc()
+                if method in _ALWAYS_LOGGED or "rule" in facts:
+                    milliseconds = round((time.perf_counter() - began) * 1000, 1)
+                    _log.info(method, extra={"facts": {**facts, "ms": milliseconds}})
+    except MMHandoffError as failure:
+        code, text, details = to_status(failure)
+        await context.abort(code, text, ((DETAILS_KEY, details),))
+
+
+def as_typed(error: Exception) -> MMHandoffError:
+    if isinstance(error, MMHandoffError):
+        return error
+    _log.error("a request failed unexpectedly", exc_info=error)
+    return InternalError("internal.failure", f"{type(error).__name__}: {error}")

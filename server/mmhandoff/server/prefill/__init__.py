@@ -1,0 +1,1 @@
+"""The prefill service: handoffs in, tokens out."""
