@@ -163,6 +163,16 @@ async def test_a_restart_of_either_service_between_encode_and_generate(rig):
             await rig.answers(client, VIDEO)
 
 
+async def test_a_new_client_does_not_inherit_anothers_failed_connection(rig):
+    address = f"unix:{rig.folder}/encoder"
+    async with AsyncClient(encoder=address) as early:
+        with refused("rpc.unavailable"):
+            await early.encoder_info()
+        await asyncio.sleep(1)  # its pause between attempts grows meanwhile
+        async with encoder_here(rig.encoder, listen=address), AsyncClient(encoder=address) as new:
+            assert (await new.encoder_info()).held_bytes == 0
+
+
 @pytest.mark.parametrize("rule", ["rpc.unavailable", "fetch.encoder_lost"])
 async def test_nothing_is_tried_again_once_a_token_has_been_streamed(rig, rule):
     rig.engine.arguments, streamed = {"fail_with": rule}, []

@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from mmhandoff.client import AsyncClient
+from mmhandoff.rpc.channels import open_channel
 from mmhandoff.server.encoder.service import serve as serve_encoder
 from mmhandoff.server.prefill.service import serve as serve_prefill
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
@@ -107,9 +108,7 @@ async def eventually(condition, seconds=30):
 
 async def health(address):
     """A status name, or None if nothing answers."""
-    # By default, channels share their connections, and so the pause after one that failed.
-    alone = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-    async with grpc.aio.insecure_channel(address, alone) as opened:
+    async with open_channel(address) as opened:
         try:
             answer = await health_pb2_grpc.HealthStub(opened).Check(health_pb2.HealthCheckRequest())
         except grpc.aio.AioRpcError:

@@ -41,6 +41,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.max_frame_size", 1 << 20),
     # An http_proxy meant for downloads must not capture traffic between the services.
     ("grpc.enable_http_proxy", 0),
+    # Channels to one address would otherwise share a connection, and so the pause after it failed.
+    ("grpc.use_local_subchannel_pool", 1),
     # By default a channel may wait two minutes to retry a peer that has restarted.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
