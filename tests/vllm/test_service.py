@@ -73,6 +73,13 @@ async def test_tokens_stream_and_usage_counts_hits_and_fetches(client, files):
     assert (await client.prefill_info()).prefix_reuse
 
 
+async def test_the_workers_wait_for_rows_is_not_counted_as_prefill(client, files):
+    request = ask(image(files.picture(10, 256, 256)), max_tokens=1)
+    async with await client.encode(request) as handoff:
+        timings = (await client.generate(handoff, request).result()).timings
+    assert timings["vision_ms"] == 0 < min(timings["fetch_ms"], timings["prefill_ms"])
+
+
 async def test_sampling_options_choose_tokens_and_leave_logprobs_raw(client, qwen, files):
     request = ask(image(files.picture()), max_tokens=12)
     greedy = qwen.oracle.answer(request)

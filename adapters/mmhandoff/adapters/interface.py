@@ -182,6 +182,14 @@ class ReadsDeviceRows(Protocol):
 
 
 @runtime_checkable
+class TimedRowSource(Protocol):
+    """A `RowSource` that can be told how long an engine's own worker waited for rows."""
+
+    def credit_waits(self, waits: Mapping[str, float]) -> None:
+        """Seconds under "vision" and "fetch". They count until the engine's generator is closed."""
+
+
+@runtime_checkable
 class FetchesInWorkers(Protocol):
     """The class of an `Engine` whose own workers fetch rows, and so need the service's settings."""
 

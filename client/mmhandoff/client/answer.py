@@ -61,7 +61,11 @@ def assemble(
         ),
         timings={
             **earlier_timings,
-            **named_timings(finish.timings_ms),
+            # Both services may have waited for the vision tower.
+            **{
+                stage: round(ms + earlier_timings.get(stage, 0), 3)
+                for stage, ms in named_timings(finish.timings_ms).items()
+            },
             "transport": ",".join(finish.transports) or "none",
         },
         extensions=dict(finish.extensions),

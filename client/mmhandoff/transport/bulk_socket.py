@@ -19,7 +19,7 @@ from mmhandoff.core.errors import CorruptDataError, UnavailableError
 from mmhandoff.core.tensor import Array, bytes_of, checksum
 from mmhandoff.rpc.address import split_address
 from mmhandoff.transport.arena import Slot
-from mmhandoff.transport.interface import Incoming, Outgoing, blocks_of, notice, verify_checksum
+from mmhandoff.transport.interface import Incoming, Outgoing, blocks_of, verify_checksum
 from mmhandoff.transport.threads import run_to_end
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
@@ -55,8 +55,8 @@ class BulkSender:
         try:
             yield encoder_pb2.FetchResponse(held=held)
             peer = await arrival
-            async for ready in outgoing.ready:
-                yield notice(ready, None)
+            async for ready, notice in outgoing.stretches():
+                yield notice
                 await run_to_end(partial(_send, peer, outgoing.rows, ready), partial(_abort, peer))
         except OSError as error:
             raise _broken(error) from None

@@ -19,7 +19,7 @@ from mmhandoff.core.errors import InvalidRequestError, UnavailableError
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.transport.arena import GENERATION_BYTES, Slot
 from mmhandoff.transport.gpu import Gpu
-from mmhandoff.transport.interface import Incoming, Mapped, Outgoing, guard_slot, notice
+from mmhandoff.transport.interface import Incoming, Mapped, Outgoing, guard_slot
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
 NAME = "cuda_ipc"
@@ -71,8 +71,8 @@ class CudaIpcSender:
         self, held: encoder_pb2.HeldTensor, outgoing: Outgoing
     ) -> AsyncGenerator[encoder_pb2.FetchResponse | bytes, None]:
         yield encoder_pb2.FetchResponse(held=held)
-        async for ready in outgoing.ready:
-            yield notice(ready, None)
+        async for _, notice in outgoing.stretches():
+            yield notice
 
 
 @dataclass(eq=False)

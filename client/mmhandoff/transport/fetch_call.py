@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -32,6 +33,8 @@ class FetchCall:
     ) -> None:
         self.rows = range(request.row_start, request.row_stop)
         self.transport = request.transport
+        self.final_at = 0.0  # when the tower made the latest block, on this monotonic clock
+        self._began = time.monotonic()
         self._held: encoder_pb2.HeldTensor | None = None
         self._peer = f"the encoder at {address}"
         fetch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
@@ -75,6 +78,8 @@ class FetchCall:
                     f"{self.rows.stop}) are due",
                 )
             cursor = rows.stop
+            if block.ready_seconds:
+                self.final_at = self._began + block.ready_seconds
             yield Block(rows, block.checksum if block.HasField("checksum") else None, data)
 
     async def _read(self) -> tuple[encoder_pb2.FetchResponse, bytes | memoryview]:

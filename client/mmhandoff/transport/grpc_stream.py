@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator
 from mmhandoff.core.errors import CorruptDataError
 from mmhandoff.core.tensor import bytes_of
 from mmhandoff.transport.arena import Slot
-from mmhandoff.transport.interface import Incoming, Outgoing, blocks_of, notice, verify_checksum
+from mmhandoff.transport.interface import Incoming, Outgoing, verify_checksum
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
 NAME = "grpc"
@@ -31,9 +31,8 @@ class GrpcSender:
         self, held: encoder_pb2.HeldTensor, outgoing: Outgoing
     ) -> AsyncGenerator[encoder_pb2.FetchResponse | bytes, None]:
         yield encoder_pb2.FetchResponse(held=held)
-        async for ready in outgoing.ready:
-            for rows, data in blocks_of(outgoing.rows, ready):
-                yield serialise(notice(rows, data), data)
+        async for data, notice in outgoing.blocks():
+            yield serialise(notice, data)
 
 
 class GrpcReceiver:

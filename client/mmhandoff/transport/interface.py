@@ -6,6 +6,7 @@ failure. Transports differ only in how the bytes then move.
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -15,12 +16,36 @@ from mmhandoff.core.tensor import Array, TensorHandle, bytes_of, checksum
 from mmhandoff.transport.arena import GENERATION_BYTES, Slot
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
+_BLOCK_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class Outgoing:
     rows: Array  # the whole tensor
     ready: AsyncIterator[range]  # the rows asked for, a stretch at a time, as they become final
     checksums: bool  # wanted even where they are optional
+    waiting_since: float | None  # when the call arrived, unless the tower had finished by then
+
+    async def stretches(self) -> AsyncIterator[tuple[range, encoder_pb2.FetchResponse]]:
+        """Each stretch, with the notice that it is final."""
+        async for rows in self.ready:
+            seconds = 0 if self.waiting_since is None else time.monotonic() - self.waiting_since
+            yield rows, _notice(rows, seconds)
+
+    async def blocks(
+        self, block_bytes: int = _BLOCK_BYTES
+    ) -> AsyncIterator[tuple[memoryview, encoder_pb2.FetchResponse]]:
+        """Each block's bytes, with a notice that has their checksum."""
+        async for stretch, notice in self.stretches():
+            for rows, data in blocks_of(self.rows, stretch, block_bytes):
+                yield data, _notice(rows, notice.block.ready_seconds, checksum(data))
+
+
+def _notice(rows: range, seconds: float, checksum: int | None = None) -> encoder_pb2.FetchResponse:
+    block = encoder_pb2.RowBlock(
+        row_start=rows.start, row_count=len(rows), checksum=checksum, ready_seconds=seconds
+    )
+    return encoder_pb2.FetchResponse(block=block)
 
 
 class Sender(Protocol):
@@ -102,20 +127,12 @@ def guard_slot(
 
 
 def blocks_of(
-    tensor: Array, rows: range, block_bytes: int = 1 << 20
+    tensor: Array, rows: range, block_bytes: int = _BLOCK_BYTES
 ) -> Iterator[tuple[range, memoryview]]:
     step = max(1, block_bytes // tensor[0].nbytes)
     for start in range(rows.start, rows.stop, step):
         stop = min(start + step, rows.stop)
         yield range(start, stop), bytes_of(tensor[start:stop])
-
-
-def notice(rows: range, data: memoryview | None) -> encoder_pb2.FetchResponse:
-    """Says that rows are final, without sending them."""
-    block = encoder_pb2.RowBlock(
-        row_start=rows.start, row_count=len(rows), checksum=None if data is None else checksum(data)
-    )
-    return encoder_pb2.FetchResponse(block=block)
 
 
 def verify_checksum(data: bytes | memoryview, sent: int | None, rows: range) -> None:

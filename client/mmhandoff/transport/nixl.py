@@ -25,8 +25,6 @@ from mmhandoff.transport.interface import (
     Block,
     Incoming,
     Outgoing,
-    blocks_of,
-    notice,
     verify_checksum,
 )
 from mmhandoff.transport.threads import run_to_end
@@ -108,9 +106,8 @@ class NixlSender:
         self._has_readers.set()
         try:
             yield encoder_pb2.FetchResponse(held=held)
-            async for ready in outgoing.ready:
-                for rows, data in blocks_of(outgoing.rows, ready, _READ_BYTES):
-                    yield notice(rows, data)
+            async for _, notice in outgoing.blocks(_READ_BYTES):
+                yield notice
             await asyncio.Event().wait()  # reads go on until the reader hangs up
         finally:
             self._num_readers -= 1

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -73,7 +73,7 @@ class RowReader:
 
     def __init__(self, checked: CheckedHandoff, intake: Intake, timeout: float | None = None):
         self.fetched_bytes: Counter[str] = Counter()  # by transport, in order of first use
-        self.waited_seconds = 0.0
+        self.waits = {"vision": 0.0, "fetch": 0.0}  # seconds: for the tower, and for the transfer
         self._checked = checked
         self._intake = intake
         self._deadline = None if timeout is None else time.monotonic() + timeout
@@ -85,6 +85,7 @@ class RowReader:
         model = checked.handoff.model
         self._row_bytes = model.row_width * ROW_DTYPES[model.dtype].itemsize
         self._first_token = 0
+        self._final_at = 0.0  # of the latest rows to arrive
         self._held = ExitStack()
         self._progress = asyncio.Event()
         self._fetching: asyncio.Task[None] | None = None
@@ -146,7 +147,6 @@ class RowReader:
         The first call starts fetching from its window to the prompt's end. Earlier rows are never
         fetched, so no later window may begin before it.
         """
-        began = time.perf_counter()
         if self._fetching is None:
             self._first_token = window.start
             self._fetching = asyncio.create_task(self._fetch_from(window.start))
@@ -162,9 +162,7 @@ class RowReader:
             while transfer and transfer.ready < rows.stop:
                 if self._fetching.done():
                     self._fetching.result()
-                self._progress.clear()
-                await self._progress.wait()
-        self.waited_seconds += time.perf_counter() - began
+                await self._wait_for_progress()
         return [
             self._transfers[index].rows if index in self._transfers else item.rows.array()
             for index, item in enumerate(self._checked.handoff.items)
@@ -178,6 +176,18 @@ class RowReader:
 
     def credit(self, num_bytes: int, transport: str) -> None:
         self.fetched_bytes[transport] += num_bytes
+
+    def credit_waits(self, waits: Mapping[str, float]) -> None:
+        for stage, seconds in waits.items():
+            self.waits[stage] += seconds
+
+    async def _wait_for_progress(self) -> None:
+        began = time.monotonic()
+        self._progress.clear()
+        await self._progress.wait()
+        waited = time.monotonic() - began
+        for_tower = min(max(0.0, self._final_at - began), waited)
+        self.credit_waits({"vision": for_tower, "fetch": waited - for_tower})
 
     def _unmap(self) -> None:
         for transfer in self._transfers.values():
@@ -260,7 +270,7 @@ class RowReader:
             if stop <= transfer.ready:  # rows that the prefix cache covers
                 return
             self.credit((stop - transfer.ready) * self._row_bytes, receiver.name)
-            transfer.ready = stop
+            transfer.ready, self._final_at = stop, call.final_at
             self._progress.set()
 
         held = await call.confirm(self._checked.handoff.model, transfer.item)

@@ -13,9 +13,7 @@ from mmhandoff.transport.interface import (
     Incoming,
     Mapped,
     Outgoing,
-    blocks_of,
     guard_slot,
-    notice,
     verify_checksum,
 )
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
@@ -38,12 +36,8 @@ class SharedMemorySender:
         self, held: encoder_pb2.HeldTensor, outgoing: Outgoing
     ) -> AsyncGenerator[encoder_pb2.FetchResponse | bytes, None]:
         yield encoder_pb2.FetchResponse(held=held)
-        async for ready in outgoing.ready:
-            if not outgoing.checksums:
-                yield notice(ready, None)
-                continue
-            for rows, data in blocks_of(outgoing.rows, ready):
-                yield notice(rows, data)
+        async for _, notice in outgoing.blocks() if outgoing.checksums else outgoing.stretches():
+            yield notice
 
 
 class SharedMemoryReceiver:

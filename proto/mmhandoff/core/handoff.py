@@ -13,7 +13,7 @@ from mmhandoff.core.tensor import Lease, TensorHandle
 from mmhandoff.core.value import Value
 
 MAJOR = 1
-MINOR = 0
+MINOR = 1
 FEATURES: tuple[str, ...] = ()
 
 

@@ -270,6 +270,7 @@ class RowBlock(_message.Message):
     ROW_COUNT_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    READY_SECONDS_FIELD_NUMBER: _builtins.int
     row_start: _builtins.int
     row_count: _builtins.int
     """At least 1."""
@@ -279,6 +280,10 @@ class RowBlock(_message.Message):
     """
     data: _builtins.bytes
     """The rows, about 1 MiB of them. Empty if they come by another transport."""
+    ready_seconds: _builtins.float
+    """How long after this call arrived the rows were final, so that a reader can tell a wait for the
+    vision tower from the transfer. 0 if the whole item was final when it arrived.
+    """
     def __init__(
         self,
         *,
@@ -286,10 +291,11 @@ class RowBlock(_message.Message):
         row_count: _builtins.int = ...,
         checksum: _builtins.int | None = ...,
         data: _builtins.bytes = ...,
+        ready_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum", "data", b"data", "row_count", b"row_count", "row_start", b"row_start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum", "data", b"data", "ready_seconds", b"ready_seconds", "row_count", b"row_count", "row_start", b"row_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checksum: _TypeAlias = _typing.Literal["checksum"]  # noqa: Y015
     _WhichOneofArgType__checksum: _TypeAlias = _typing.Literal["_checksum", b"_checksum"]  # noqa: Y015

@@ -13,6 +13,7 @@ from mmhandoff.diagnostics.wording import counted
 
 _STAGES = (
     "upload",
+    "download",
     "process",
     "layout",
     "reserve",

@@ -64,18 +64,27 @@ class Stopwatch:
     def __init__(self) -> None:
         self.timings_ms: dict[str, float] = {}
         self._last_ns = time.perf_counter_ns()
+        self._spans: dict[str, tuple[trace.Span, int]] = {}  # each with its start
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to `stage`."""
         elapsed_ns = time.perf_counter_ns() - self._last_ns
         self._last_ns += elapsed_ns
         self.timings_ms[stage] = self.timings_ms.get(stage, 0) + elapsed_ns / 1e6
-        tracer.start_span(stage, start_time=time.time_ns() - elapsed_ns).end()
+        start = time.time_ns() - elapsed_ns
+        span = tracer.start_span(stage, start_time=start)
+        span.end()
+        self._spans[stage] = span, start
 
-    def move(self, seconds: float, source: str, target: str) -> None:
-        """Charge part of a lap to a stage of its own."""
-        self.timings_ms[source] -= seconds * 1000
-        self.timings_ms[target] = seconds * 1000
+    def split(self, stage: str, parts: Mapping[str, float]) -> None:
+        """Charge seconds of a lap to stages of their own, whose spans lie end to end in its own."""
+        span, start = self._spans[stage]
+        for part, seconds in parts.items():
+            self.timings_ms[stage] -= seconds * 1000
+            self.timings_ms[part] = seconds * 1000
+            stop = start + int(seconds * 1e9)
+            tracer.start_span(part, trace.set_span_in_context(span), start_time=start).end(stop)
+            start = stop
 
 
 def start_logging(service: str, as_json: bool) -> None:

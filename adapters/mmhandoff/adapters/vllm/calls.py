@@ -79,13 +79,18 @@ async def generate(
         raise errors.InvalidRequestError("engine.refused", f"vLLM: {error}") from None
 
 
-async def _cause(llm: Any, target: Target, params: Any) -> errors.MMHandoffError:
-    """vLLM tells only that a request failed, so ask the workers."""
+async def ask_workers(llm: Any, target: Target, params: Any, method: str) -> Any:
+    """The first answer that a worker has about a request's fetch, or None."""
     order = ((params.extra_args or {}).get("ec_transfer_params") or {}).get(PARAMS_KEY)
-    if order and target.has_worker_extension:
-        for found in await llm.collective_rpc("mmhandoff_failure", args=(order["ticket"],)):
-            if found:
-                kind, *details = found
-                error: errors.MMHandoffError = getattr(errors, kind)(*details)
-                return error
+    if not (order and target.has_worker_extension):
+        return None
+    return next(filter(None, await llm.collective_rpc(method, args=(order["ticket"],))), None)
+
+
+async def _cause(llm: Any, target: Target, params: Any) -> errors.MMHandoffError:
+    """vLLM tells only that a request failed."""
+    if found := await ask_workers(llm, target, params, "mmhandoff_failure"):
+        kind, *details = found
+        error: errors.MMHandoffError = getattr(errors, kind)(*details)
+        return error
     return errors.InternalError("engine.request_failed", "vLLM failed the request; see its log")

@@ -25,7 +25,7 @@ from mmhandoff.core.tensor import Array
 from mmhandoff.transport.intake import IntakeSettings
 
 _log = logging.getLogger("mmhandoff.vllm")
-_REMEMBERED_FAILURES = 1024
+_REMEMBERED = 1024
 
 
 @dataclass
@@ -72,7 +72,8 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._holdings: dict[int, Holding] = {}
         self._unreported: dict[int, object] = {}  # the ticket of each
         self._arrived: dict[int, dict[str, Array]] = {}
-        self.failures: deque[tuple[object, list[str]]] = deque(maxlen=_REMEMBERED_FAILURES)
+        self.failures: deque[tuple[object, list[str]]] = deque(maxlen=_REMEMBERED)
+        self.waits: deque[tuple[object, Mapping[str, float]]] = deque(maxlen=_REMEMBERED)
         if role == base.ECConnectorRole.WORKER:
             settings = vllm_config.ec_transfer_config.ec_connector_extra_config
             self._fetcher = Fetcher(IntakeSettings(**settings))
@@ -147,10 +148,11 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Reports | None:
         entries: list[tuple[int, list[str] | None]] = []
-        for serial in [each for each in self._unreported if self._holdings[each].rows.done()]:
+        for serial in [each for each in self._unreported if self._holdings[each].fetched.done()]:
             ticket = self._unreported.pop(serial)
             try:
-                self._arrived[serial] = self._holdings[serial].rows.result()
+                self._arrived[serial], waits = self._holdings[serial].fetched.result()
+                self.waits.append((ticket, waits))
                 entries.append((serial, list(self._arrived[serial])))
             except MMHandoffError as error:
                 _log.warning("a request's rows could not be fetched: %s", error.rule)
@@ -175,3 +177,7 @@ class WorkerExtension:
     def mmhandoff_failure(self, ticket: str) -> list[str] | None:
         """The class name, rule, message and field of the error that ended a fetch."""
         return next((details for own, details in get_ec_transfer().failures if own == ticket), None)
+
+    def mmhandoff_waits(self, ticket: str) -> Mapping[str, float]:
+        """How long a fetch waited for the vision tower, and for the transfer."""
+        return next((waits for own, waits in get_ec_transfer().waits if own == ticket), {})

@@ -7,11 +7,11 @@ import math
 import os
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from mmhandoff.adapters.interface import Backend, RowSource, Step
+from mmhandoff.adapters.interface import Backend, RowSource, Step, TimedRowSource
 from mmhandoff.adapters.vllm import calls
 from mmhandoff.adapters.vllm.target import describe, engine_args
 from mmhandoff.core.checked import CheckedHandoff
@@ -21,7 +21,9 @@ from mmhandoff.core.tensor import Lease
 from mmhandoff.transport.intake import IntakeSettings
 from mmhandoff.transport.threads import run_to_end
 
-# A group is left alone if the operator has set its first variable.
+_ASKING_SECONDS = 1.0  # the longest that an answer's end waits for the workers' timings
+
+# If the operator has set the first variable of a group, none of that group is set here.
 _ENVIRONMENT = (
     # Otherwise vLLM opens a socket to a public address to learn its own, and listens there.
     {
@@ -71,8 +73,12 @@ class VllmEngine:
     ) -> AsyncGenerator[Step, None]:
         prompt, params = await self._render(checked, rows, _sampling_params(sampling))
         outputs = calls.generate(self._llm, self._target, prompt, params, uuid.uuid4().hex)
-        async with aclosing(outputs):
+        async with AsyncExitStack() as at_end, aclosing(outputs):
+            asking = None
             async for output in outputs:
+                if asking is None:  # beside the answer, so that its first token does not wait
+                    asking = asyncio.create_task(self._credit_waits(rows, params))
+                    at_end.push_async_callback(asyncio.wait, [asking], timeout=_ASKING_SECONDS)
                 (new,) = output.outputs
                 for number, token_id in enumerate(new.token_ids, 1):
                     logprob = new.logprobs[number - 1][token_id].logprob
@@ -84,6 +90,12 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    async def _credit_waits(self, rows: RowSource, params: Any) -> None:
+        with suppress(Exception):  # the answer itself reports an engine that has died
+            waits = await calls.ask_workers(self._llm, self._target, params, "mmhandoff_waits")
+            if waits and isinstance(rows, TimedRowSource):
+                rows.credit_waits(waits)
 
     async def _render(
         self, checked: CheckedHandoff, rows: RowSource, params: Any

@@ -28,8 +28,13 @@ _log = logging.getLogger("mmhandoff.vllm")
 _NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_depth": 256})
 
 
+class Fetched(NamedTuple):
+    rows: dict[str, Array]  # by identifier
+    waits: Mapping[str, float]  # as a reader counts them
+
+
 class Holding(NamedTuple):
-    rows: Future[dict[str, Array]]  # by identifier, or an MMHandoffError
+    fetched: Future[Fetched]  # or an MMHandoffError
     task: Future[None]  # cancel it to give them up
 
 
@@ -47,9 +52,9 @@ class Fetcher:
         asyncio.run_coroutine_threadsafe(start(), self._loop).result()
 
     def hold(self, envelope: Mapping[str, Any]) -> Holding:
-        rows: Future[dict[str, Array]] = Future()
-        task = asyncio.run_coroutine_threadsafe(self._hold(envelope, rows), self._loop)
-        return Holding(rows, task)
+        fetched: Future[Fetched] = Future()
+        task = asyncio.run_coroutine_threadsafe(self._hold(envelope, fetched), self._loop)
+        return Holding(fetched, task)
 
     def close(self) -> None:
         async def stop() -> None:
@@ -57,20 +62,20 @@ class Fetcher:
 
         asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
 
-    async def _hold(self, envelope: Mapping[str, Any], rows: Future[dict[str, Array]]) -> None:
+    async def _hold(self, envelope: Mapping[str, Any], fetched: Future[Fetched]) -> None:
         """Rows are kept to the request's end, since a preemption needs them after their lease."""
         with ExitStack() as held:
             try:
-                rows.set_result(await self._fetch(envelope, held))
+                fetched.set_result(await self._fetch(envelope, held))
             except MMHandoffError as error:
-                rows.set_exception(error)
+                fetched.set_exception(error)
             except Exception as error:
                 _log.exception("a fetch failed")
-                rows.set_exception(InternalError("engine.request_failed", f"a fetch: {error!r}"))
+                fetched.set_exception(InternalError("engine.request_failed", f"a fetch: {error!r}"))
             else:
                 await self._never.wait()
 
-    async def _fetch(self, envelope: Mapping[str, Any], held: ExitStack) -> dict[str, Array]:
+    async def _fetch(self, envelope: Mapping[str, Any], held: ExitStack) -> Fetched:
         checked = await asyncio.to_thread(lambda: check(from_json(envelope), limits=_NO_LIMITS))
         # They are worked out here, so that a request cannot file rows under a name of its choice.
         names = [key.hex() for key in await asyncio.to_thread(item_hashes, checked)]
@@ -93,4 +98,4 @@ class Fetcher:
 
             await run_to_end(copy)
             reader.verify()
-        return dict(zip(names, copies, strict=True))
+        return Fetched(dict(zip(names, copies, strict=True)), reader.waits)

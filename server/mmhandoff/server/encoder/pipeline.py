@@ -75,7 +75,7 @@ class Pipeline:
         watch: Stopwatch,
     ) -> Handoff:
         with ExitStack() as holds:
-            jobs = await self._jobs(conversation, options, uploads)
+            jobs = await self._jobs(conversation, options, uploads, watch)
             items = await self._prepare(jobs, holds)
             if self.store.forget_if_in_the_way(items):
                 holds.close()
@@ -104,7 +104,11 @@ class Pipeline:
             return handoff
 
     async def _jobs(
-        self, conversation: Conversation, options: Mapping[str, Options], uploads: list[bytearray]
+        self,
+        conversation: Conversation,
+        options: Mapping[str, Options],
+        uploads: list[bytearray],
+        watch: Stopwatch,
     ) -> list[_Job]:
         jobs, salt = [], conversation.cache_salt
         download_bytes = self.settings.limits.max_media_bytes - sum(map(len, uploads))
@@ -113,7 +117,9 @@ class Pipeline:
             if isinstance(part.wire, chat_pb2.SampledFrames):
                 media = Media(part.modality, sampled_video(part.wire, data))
             elif part.wire.HasField("url"):
+                watch.lap("process")
                 fetched = await _for_part(part, self._download(part.wire.url, download_bytes))
+                watch.lap("download")
                 download_bytes -= len(fetched)
                 media = Media(part.modality, fetched)
             own = options[part.modality]

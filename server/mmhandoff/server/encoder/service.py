@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, asynccontextmanager
@@ -144,7 +145,9 @@ class EncoderService:
             )
             rows = range(request.row_start, request.row_stop)
             item.is_being_sent |= bool(rows) and sender.name not in _IN_PLACE
-            outgoing = Outgoing(item.rows, self._counted(item, rows, sender), request.checksums)
+            since = None if item.is_whole else time.monotonic()
+            ready = self._counted(item, rows, sender)
+            outgoing = Outgoing(item.rows, ready, request.checksums, since)
             async with aclosing(sender.send(held, outgoing)) as responses:
                 async for response in responses:
                     yield response

@@ -93,7 +93,6 @@ class PrefillService:
                     watch.lap("check")
                     step = await anext(steps)
                 watch.lap("prefill")
-                watch.move(rows.waited_seconds, "prefill", "fetch")
                 for transport, num_bytes in rows.fetched_bytes.items():
                     self.metrics.row_bytes.labels(transport).inc(num_bytes)
 
@@ -113,6 +112,7 @@ class PrefillService:
                     step = following
 
             watch.lap("decode")
+            watch.split("prefill", rows.waits)
             response.text += text.flush()
             finish = prefill_pb2.Finish(
                 reason="stop" if step.is_end or text.has_stopped else "length",
