@@ -107,4 +107,7 @@ def test_the_example_in_the_manual_runs(qwen, files, tmp_path):
     done = subprocess.run([sys.executable, "example.py"], capture_output=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr.decode()
     request = ask(video(files.clip()), "What happens?", max_tokens=64, video_pruning_rate=0.5)
-    assert qwen.oracle.answer(request).text in done.stdout.decode()
+    # vLLM withholds a last character that is unfinished, where transformers writes U+FFFD.
+    expected = qwen.oracle.answer(request).text.rstrip("\ufffd")
+    assert len(expected) > 20
+    assert expected in done.stdout.decode()
