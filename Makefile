@@ -1,18 +1,26 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+RUNNABLE := .venv/.runnable
 READY := .venv/.ready
+QUIETLY := $(PYTHON) .ci/quietly.py
 PROTOC := build/protoc/.ready
 PROTOS := $(wildcard proto/mmhandoff/v1/*.proto)
 SERVICES := proto/mmhandoff/v1/encoder.proto proto/mmhandoff/v1/prefill.proto
 
-.PHONY: run test lint bench soak proto
+# Without its bytecode, torch would be compiled again by every process.
+unexport PYTHONDONTWRITEBYTECODE
 
-run: $(READY)
-	$(BIN)/python -m mmhandoff.diagnostics.sample_clip build/sample.mp4
-	$(BIN)/mmhandoff run --video build/sample.mp4 "What shape is in this video, and what colour is it?"
+.PHONY: run test test-slow lint bench soak proto
+
+run: $(RUNNABLE)
+	@$(BIN)/python -m mmhandoff.diagnostics.sample_clip build/sample.mp4
+	.venv/bin/mmhandoff run --video build/sample.mp4 "What shape is in this video, and what colour is it?"
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: $(READY) $(PROTOC)
 	$(BIN)/ruff check .
@@ -48,17 +56,26 @@ define generate
 	rm $(patsubst proto/%.proto,$(1)/%_pb2_grpc.pyi,$(filter-out $(SERVICES),$(PROTOS)))
 endef
 
-$(READY): pyproject.toml requirements-dev.txt constraints.txt
+# Only what `make run` needs. Python compiles the few modules that it imports as it goes.
+$(RUNNABLE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("transformers needs Python 3.11 or later: run make with PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -r requirements-dev.txt
+	@$(PYTHON) -m venv .venv
+	@$(QUIETLY) "Installing mmhandoff and torch in .venv, which takes a few minutes" \
+		$(BIN)/pip install --no-compile -c constraints.txt -e '.[transformers]'
+	@touch $@
+
+$(READY): $(RUNNABLE) requirements-dev.txt
+	@$(QUIETLY) "Installing the tools for development" \
+		$(BIN)/pip install -c constraints.txt -r requirements-dev.txt
 	@# The tests read Qwen's real vocabulary from this wheel, and import nothing from it.
-	$(BIN)/pip install --no-deps qwen-agent==0.0.34
-	touch $@
+	@$(QUIETLY) "Installing Qwen's vocabulary" $(BIN)/pip install --no-deps qwen-agent==0.0.34
+	@# Tests start many processes. It fails on the few files that are for other Pythons.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib > /dev/null 2>&1 || true
+	@touch $@
 
 # Code from this protoc loads on protobuf 5.27 and later. Newer ones write code that protobuf 6
 # refuses, and TensorRT-LLM needs 6. It has its own environment because it pins an old protobuf.
 $(PROTOC):
 	$(PYTHON) -m venv build/protoc
-	build/protoc/bin/pip install grpcio-tools==1.66.2
+	@$(QUIETLY) "Installing protoc" build/protoc/bin/pip install grpcio-tools==1.66.2
 	touch $@
