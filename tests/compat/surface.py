@@ -24,6 +24,7 @@ from tests.compat.rule_ids import rule_ids
 from tests.support.services import ROOT
 
 PATH = ROOT / "tests/compat/surface.txt"
+RELEASED = sorted(PATH.parent.glob("golden/*/surface.txt"))
 _PROTOCOL_METHODS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__next__", "__anext__"}
 
 
@@ -160,12 +161,18 @@ def breaks(old, new):
     return found
 
 
-def recorded():
-    return dict(line.split(": ", 1) for line in PATH.read_text().splitlines())
+def recorded(path=PATH):
+    return dict(line.split(": ", 1) for line in path.read_text().splitlines())
+
+
+def breaks_of(facts, take_back=False):
+    """With `take_back`, only what has been released is held to."""
+    snapshots = RELEASED if take_back else [*RELEASED, PATH]
+    return sorted({line for path in snapshots for line in breaks(recorded(path), facts)})
 
 
 if __name__ == "__main__":
     facts = current()
-    if "--break" not in sys.argv and (broken := breaks(recorded(), facts)):
+    if broken := breaks_of(facts, take_back="--break" in sys.argv):
         sys.exit("\n".join(["These changes would break users' programs:", *broken]))
     PATH.write_text("".join(f"{path}: {facts[path]}\n" for path in sorted(facts)))

@@ -1,6 +1,7 @@
 """`make breaking`, which `make lint` runs, on edited copies of the schema."""
 
 import subprocess
+from operator import methodcaller
 
 import pytest
 
@@ -8,8 +9,14 @@ from tests.compat import schemas
 from tests.support.services import ROOT
 
 
-def breaking(folder, change):
-    command = ["make", "--old-file=.venv/.ready", "breaking", f"BIN={schemas.BUF.parent}"]
+def breaking(folder, change, *variables):
+    command = [
+        "make",
+        "--old-file=.venv/.ready",
+        "breaking",
+        f"BIN={schemas.BUF.parent}",
+        *variables,
+    ]
     command.append(f"SCHEMA={schemas.copy(folder, change)}")
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
 
@@ -28,6 +35,21 @@ def test_a_breaking_edit_fails(tmp_path, before, after, named):
     done = breaking(tmp_path, lambda text: text.replace(before, after))
     assert done.returncode != 0
     assert f'"{named}"' in done.stdout
+
+
+def test_break_takes_back_only_what_was_never_released(tmp_path_factory):
+    # Stands for a snapshot that has recorded additions since the last release.
+    image = tmp_path_factory.mktemp("image") / "image.binpb"
+    extended = schemas.copy(tmp_path_factory.mktemp("extended"), schemas.extend)
+    subprocess.run([schemas.BUF, "build", extended, "--output", image], check=True)
+
+    def status(removed, *variables):
+        change, variables = methodcaller("replace", removed, ""), [f"IMAGE={image}", *variables]
+        return breaking(tmp_path_factory.mktemp("schema"), change, *variables).returncode
+
+    assert status("") != 0
+    assert status("", "BREAK=1") == 0
+    assert status("bool return_early = 3;", "BREAK=1") != 0
 
 
 def test_additions_pass(tmp_path):

@@ -5,6 +5,7 @@ from typing import Protocol
 import pytest
 import typer
 
+from mmhandoff.adapters.vllm import plugin, target
 from tests.compat import surface
 
 
@@ -14,7 +15,27 @@ def current():
 
 
 def test_nothing_public_is_removed_or_changed(current):
-    assert surface.breaks(surface.recorded(), current) == []
+    assert surface.breaks_of(current) == []
+
+
+def test_only_what_was_never_released_can_be_taken_back(current, tmp_path, monkeypatch):
+    (path := tmp_path / "surface.txt").write_text("mmhandoff.core.unreleased: function\n")
+    monkeypatch.setattr(surface, "PATH", path)
+    assert len(surface.breaks_of(current)) == 1
+    assert surface.breaks_of(current, take_back=True) == []
+    less = {name: fact for name, fact in current.items() if name != "mmhandoff.core.check"}
+    assert surface.breaks_of(less, take_back=True) == [
+        "mmhandoff.core.check was function, and is now gone"
+    ]
+
+
+def test_the_import_paths_that_stored_vllm_settings_name_stay():
+    assert target.CONNECTOR_MODULE == "mmhandoff.adapters.vllm.connector"
+    assert target.WORKER_EXTENSION == "mmhandoff.adapters.vllm.connector.WorkerExtension"
+    assert set(plugin.ARCHITECTURES.values()) >= {
+        f"Handoff{name}ForConditionalGeneration"
+        for name in ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "SmolVLM")
+    }
 
 
 def test_everything_public_is_recorded(current):
