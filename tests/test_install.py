@@ -11,6 +11,8 @@ import pytest
 from tests.support.oracle import TOLERANCE
 from tests.support.services import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, folder):
     return subprocess.run(

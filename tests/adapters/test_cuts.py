@@ -18,7 +18,10 @@ from tests.support.oracle import TOLERANCE, differences
 from tests.support.services import here
 
 # Deepstack and timestamps; a time axis in one run; and recurrent layers.
-DESIGNS = ["qwen3_vl", "qwen2_5_vl", "qwen3_5"]
+DESIGNS = [
+    "qwen3_vl",
+    *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen2_5_vl", "qwen3_5")),
+]
 RATES = [0, 0.6]
 
 

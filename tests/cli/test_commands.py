@@ -17,15 +17,13 @@ from mmhandoff.server.settings import EncoderSettings, PrefillSettings
 from tests.support.chats import ask, image, video
 from tests.support.oracle import TOLERANCE
 from tests.support.services import MMHANDOFF, ROOT, Process
+from tests.tools.command import addresses
+from tests.tools.command import mmhandoff as in_this_process
 
 
 def mmhandoff(*words, **environment):
     command = [MMHANDOFF, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-
-
-def addresses(services):
-    return [f"--{name}={address}" for name, address in services.items()]
 
 
 def test_a_file_of_requests_gives_a_line_each_and_a_bad_one_fails_alone(qwen, files, tmp_path):
@@ -126,23 +124,27 @@ def test_what_is_missing_gives_one_clear_line(command, phrase, tmp_path, taken_p
     ],
 )
 def test_wrong_usage_exits_with_2(command):
-    done = mmhandoff(*command.split())
-    assert done.returncode == 2
-    assert "Traceback" not in done.stderr
+    assert in_this_process(*command.split()).status == 2
 
 
 @pytest.mark.parametrize(
     ("when", "how"),
     [("Loading", signal.SIGINT), ("ready", signal.SIGINT), ("ready", signal.SIGKILL)],
 )
-def test_no_child_outlives_the_command(qwen, tmp_path, when, how):
-    (path := tmp_path / "requests").write_text(json.dumps(ask("What is", max_tokens=9000)) * 99)
-    command = [MMHANDOFF, "run", "--model", qwen.folder, "--requests", path, "--json"]
+def test_no_child_outlives_the_command(rig, when, how):
+    stage = "load_after" if when == "Loading" else "decode_after"
+    environment = {
+        "PYTHONPATH": f"{rig.folder}:{ROOT}",
+        "MMHANDOFF_ENGINE": "synthetic",
+        "MMHANDOFF_ENGINE_ARGS": json.dumps({stage: str(rig.folder / "never")}),
+    }
+    command = [MMHANDOFF, "run", "--model", rig.folder, "--json", "x"]
     with subprocess.Popen(
         ["env", "--default-signal=INT", *command],  # a shell's background job ignores Ctrl-C
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
+        env=os.environ | environment,
         start_new_session=True,
     ) as run:
         next(line for line in run.stderr if when in line)
@@ -159,7 +161,7 @@ def test_no_child_outlives_the_command(qwen, tmp_path, when, how):
 def test_every_setting_has_a_variable_and_a_line_in_the_manual(rig):
     manual = (ROOT / "docs/settings.md").read_text()
     helps = "".join(
-        mmhandoff(kind, "--help", COLUMNS="300").stdout for kind in ("encoder", "prefill")
+        in_this_process(kind, "--help", columns=300).out for kind in ("encoder", "prefill")
     )
     names = {
         each.name for kind in (EncoderSettings, PrefillSettings, Limits) for each in fields(kind)

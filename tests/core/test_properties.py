@@ -7,9 +7,40 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmhandoff.core import TensorHandle, check, from_bytes, to_bytes, violations
-from tests.support.layouts import edit, handoffs, inline_rows, with_positions
+from tests.support.layouts import (
+    IMAGE,
+    VIDEO,
+    Movie,
+    Picture,
+    edit,
+    inline_rows,
+    model,
+    with_positions,
+    write,
+)
 
 NUDGE = st.sampled_from([-3, -2, -1, 1, 2, 3])
+
+
+@st.composite
+def handoffs(draw, min_items=0):
+    scheme = draw(st.sampled_from(["mrope", "mrope", "plain"]))
+    identity = model(scheme, draw(st.booleans()), draw(st.sampled_from([VIDEO, IMAGE])))
+    side, parts = st.integers(1, 3), [draw(st.integers(0, 3))]
+    for _ in range(draw(st.integers(min_items, 3))):
+        if draw(st.booleans()):
+            parts.append(Picture(draw(side), draw(side), draw(side) if scheme == "plain" else 1))
+        else:
+            movie = Movie(draw(st.integers(1, 4)), draw(side), draw(side))
+            movie.stride = draw(st.integers(0, 5))
+            if scheme == "mrope" and draw(st.booleans()):
+                cells = movie.height * movie.width
+                later = cells * (movie.steps - 1)
+                flags = st.lists(st.booleans(), min_size=later, max_size=later)
+                movie.kept = [True] * cells + draw(flags)
+            parts.append(movie)
+        parts.append(draw(st.integers(0, 2)))
+    return write(*parts, 1, identity=identity)
 
 
 @settings(max_examples=300)

@@ -12,7 +12,7 @@ from dynamo.runtime import Context
 from mmhandoff.client import AsyncClient
 from tests.dynamo.cluster import data_url
 from tests.support.chats import ask, video
-from tests.support.services import eventually, held_bytes
+from tests.support.services import eventually, free_address, held_bytes, until_metric
 from tests.support.synthetic import NUM_TOKENS, recipe
 
 QUICK = recipe(4, seed=1)
@@ -21,6 +21,7 @@ ENDLESS = recipe(1, steps=5000, seed=2, seconds=0.2)
 
 class Deployment:
     def __init__(self, cluster, rig, runtime, model, stack):
+        self._prefill_page = free_address()
         self.model, self.sidecars, self.workers = model, {}, {}
         self._cluster, self._rig, self._runtime, self._stack = cluster, rig, runtime, stack
 
@@ -40,7 +41,7 @@ class Deployment:
     async def start(self, *encoders, prefill=(), encoder=(), worker=()):
         for name in encoders:
             self.start_sidecar(name, *encoder)
-        self.start_sidecar("prefill", *prefill)
+        self.start_sidecar("prefill", f"--metrics-listen={self._prefill_page}", *prefill)
         for name in self.sidecars:
             self.start_worker(name, *worker)
         await self.until_it_answers()
@@ -74,10 +75,11 @@ class Deployment:
         await eventually(is_idle)
 
     async def begin(self, call):
-        """The call as a task, once an encoder holds its rows, and that encoder's name."""
+        """The call as a task, once prefill is waiting for its rows, and their encoder's name."""
         await self.until_idle()
+        await until_metric(self._prefill_page, "queue_depth:requests", lambda count: count == 0)
         task = asyncio.ensure_future(call)
-        await eventually(self.held)
+        await until_metric(self._prefill_page, "queue_depth:requests", bool)
         return task, (await self.held())[0]
 
     def log(self, sidecar):

@@ -10,8 +10,18 @@ from tests.dynamo.deployment import ENDLESS, QUICK
 from tests.support.services import eventually
 from tests.support.synthetic import recipe
 
-SLOW = recipe(1, steps=30, seed=3, seconds=0.1)
 OTHER = recipe(4, seed=4)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return tmp_path / "gate"
+
+
+@pytest.fixture
+def gated(gate):
+    """A video whose rows do not come until the gate exists."""
+    return recipe(1, steps=30, seed=3, wait_for=str(gate))
 
 
 async def test_a_disconnect_cancels_the_work_and_frees_the_lease(site):
@@ -51,19 +61,23 @@ async def test_a_disconnect_during_the_hop_does_too(site):
     await site.until_idle()
 
 
-async def test_requests_succeed_after_an_encode_worker_is_killed(site):
+async def test_requests_succeed_after_an_encode_worker_is_killed(site, gate, gated):
     await site.start("a", "b")
-    task, lost = await site.begin(site.answers(SLOW))
+    task, lost = await site.begin(site.answers(gated))
     site.workers[lost].kill()
+    gate.touch()
     await task
     for _ in range(8):
         await site.answers()
 
 
-async def test_requests_succeed_after_only_a_sidecar_is_killed_and_it_can_come_back(site):
+async def test_requests_succeed_after_only_a_sidecar_is_killed_and_it_can_come_back(
+    site, gate, gated
+):
     await site.start("a", "b")
-    task, lost = await site.begin(site.answers(SLOW))
+    task, lost = await site.begin(site.answers(gated))
     site.sidecars[lost].process.kill()
+    gate.touch()
     for _ in range(8):
         await site.answers()
     await task
@@ -89,7 +103,6 @@ async def test_media_with_no_handoff_is_refused(site):
 async def test_a_killed_generate_worker_frees_its_leases(site):
     await site.start("a")
     task, _ = await site.begin(site.chat(ENDLESS))
-    await asyncio.sleep(1)
     site.workers["prefill"].kill()
     with pytest.raises(openai.InternalServerError):
         await task
@@ -140,7 +153,6 @@ async def test_only_a_handoff_offered_for_the_request_is_used_and_the_rest_lapse
 async def test_sigterm_lets_a_request_finish(site, name):
     await site.start("a")
     task, _ = await site.begin(site.answers(recipe(1, steps=40, seconds=0.1)))
-    await asyncio.sleep(0.5)
     site.workers[name].terminate()
     await task
     await eventually(lambda: site.workers[name].poll() is not None)

@@ -25,7 +25,14 @@ from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 from tests.support.layouts import edit
 from tests.support.refusals import refused
 from tests.support.rig import TRANSPORTS
-from tests.support.services import eventually, held_bytes, prefill_here, until_nothing_is_held
+from tests.support.services import (
+    eventually,
+    free_address,
+    held_bytes,
+    prefill_here,
+    until_metric,
+    until_nothing_is_held,
+)
 from tests.support.synthetic import recipe, request
 
 A, B, C = (recipe(256, steps=4, seed=seed) for seed in range(3))
@@ -193,7 +200,8 @@ async def test_a_hundred_requests_cancelled_while_queued_encoding_and_sending(ri
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async with rig.here(transport, max_requests=100, lease_seconds=600, cache_bytes=0) as client:
+    settings = {"max_requests": 100, "lease_seconds": 600, "cache_bytes": 0}
+    async with rig.here(transport, metrics_listen=(page := free_address()), **settings) as client:
         chats = (rig.answers(client, recipe(1024, 8, seed)) for seed in range(20))
         sending = list(map(asyncio.create_task, chats))
         await eventually(lambda: rig.engine.num_windows == 20)
@@ -210,7 +218,7 @@ async def test_a_hundred_requests_cancelled_while_queued_encoding_and_sending(ri
 
         await eventually(all_have_room)
         await cancel([encoding, *queued])
-        await asyncio.sleep(0.5)  # for the cancellations to reach the encoder
+        await until_metric(page, "queue_depth:requests", lambda count: count == 0)
         gate.set()
         await until_nothing_is_held(client)
     assert max(rig.encoder.towered) == 20
@@ -218,11 +226,11 @@ async def test_a_hundred_requests_cancelled_while_queued_encoding_and_sending(ri
 
 
 async def test_work_whose_deadline_has_passed_never_starts(rig):
-    gate = rig.encoder.gate(0, 0)
-    async with rig.here() as client, await client.encode(request(A), early=True):
+    gate, page = rig.encoder.gate(0, 0), free_address()
+    async with rig.here(metrics_listen=page) as client, await client.encode(request(A), early=True):
         with refused("rpc.deadline_exceeded", kind=DeadlineExceededError):
             await client.encode(request(B), timeout=0.3)
-        await asyncio.sleep(0.3)
+        await until_metric(page, "queue_depth:requests", lambda count: count == 0)
         gate.set()
         await rig.answers(client, C)
     assert 1 not in rig.encoder.towered
@@ -241,7 +249,7 @@ async def test_past_max_requests_the_answer_is_overload_and_control_calls_still_
 
 
 async def test_identical_requests_at_once_need_room_for_one(rig):
-    async with rig.here(max_held_bytes=SLOT, cache_bytes=0, reserve_seconds=5) as client:
+    async with rig.here(max_held_bytes=SLOT, cache_bytes=0, reserve_seconds=60) as client:
         blocker = await client.encode(request(B))
         waiting = asyncio.gather(*(client.encode(request(A)) for _ in range(4)))
         await eventually(lambda: 0 in rig.encoder.prepared)

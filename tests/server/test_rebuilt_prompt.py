@@ -40,6 +40,7 @@ class Watched:
         return self.engine.generate(*args)
 
 
+@pytest.mark.slow
 async def test_the_rebuilt_prompt_is_refused_and_the_encoders_own_is_answered(qwen, folder):
     pixels = noise(0, 40, 90, 160).repeat(8, axis=1).repeat(8, axis=2)  # 1280x720: a 110 MB upload
     frames = Frames(pixels, indices=INDICES, fps=24, total_frames=240, duration=10)

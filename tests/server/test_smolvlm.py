@@ -14,6 +14,8 @@ from tests.support.layouts import edit
 from tests.support.oracle import Oracle, differences
 from tests.support.refusals import refused
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def oracle():

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
-from hypothesis import strategies as st
 
 from mmhandoff.core import (
     FrameGroup,
@@ -166,24 +165,3 @@ def with_positions(handoff, change):
     return edit(
         handoff, "mrope.positions", TensorHandle.inline(positions if changed is None else changed)
     )
-
-
-@st.composite
-def handoffs(draw, min_items=0):
-    scheme = draw(st.sampled_from(["mrope", "mrope", "plain"]))
-    identity = model(scheme, draw(st.booleans()), draw(st.sampled_from([VIDEO, IMAGE])))
-    side, parts = st.integers(1, 3), [draw(st.integers(0, 3))]
-    for _ in range(draw(st.integers(min_items, 3))):
-        if draw(st.booleans()):
-            parts.append(Picture(draw(side), draw(side), draw(side) if scheme == "plain" else 1))
-        else:
-            movie = Movie(draw(st.integers(1, 4)), draw(side), draw(side))
-            movie.stride = draw(st.integers(0, 5))
-            if scheme == "mrope" and draw(st.booleans()):
-                cells = movie.height * movie.width
-                later = cells * (movie.steps - 1)
-                flags = st.lists(st.booleans(), min_size=later, max_size=later)
-                movie.kept = [True] * cells + draw(flags)
-            parts.append(movie)
-        parts.append(draw(st.integers(0, 2)))
-    return write(*parts, 1, identity=identity)

@@ -117,7 +117,10 @@ async def health(address):
 
 
 def free_address():
+    """The port is left in TIME_WAIT, so the kernel gives it to nobody who asks for any port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
@@ -136,6 +139,15 @@ def scrape(address):
         for family in text_string_to_metric_families(get(address, "/metrics")[1])
         for sample in family.samples
     }
+
+
+async def until_metric(address, name, condition):
+    """On a thread, since the service may be on this loop. A metric that is absent counts as 0."""
+
+    async def holds():
+        return condition((await asyncio.to_thread(scrape, address)).get(f"mmhandoff_{name}", 0))
+
+    await eventually(holds)
 
 
 async def held_bytes(client):

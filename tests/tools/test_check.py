@@ -1,8 +1,5 @@
 import asyncio
-import json
-import os
 import socket
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -95,7 +92,9 @@ async def test_a_rebuilt_prompt_fails_wherever_it_is_cut(checked):
     assert case(done.json, WHOLE)["logprob_gap"] > 1e-2
 
 
-def test_a_third_partys_engine_that_slips_at_a_cut_fails_only_there(qwen, files, tmp_path):
+def test_a_third_partys_engine_that_slips_at_a_cut_fails_only_there(
+    qwen, files, tmp_path, monkeypatch
+):
     (tokens := tmp_path / "tokens").write_text("for the deployed services")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         environment = {
@@ -105,14 +104,11 @@ def test_a_third_partys_engine_that_slips_at_a_cut_fails_only_there(qwen, files,
             "MMHANDOFF_METRICS_LISTEN": f"127.0.0.1:{taken.getsockname()[1]}",
         }
         flags = ["--model", qwen.folder, "--engine=searching", "--device=cpu", "--json"]
-        done = subprocess.run(
-            [services.MMHANDOFF, "check", *flags, "--video", files.clip(), "--num-frames=4"],
-            capture_output=True,
-            text=True,
-            env=os.environ | environment,
-        )
-    assert done.returncode == 1, done.stderr
-    record = json.loads(done.stdout)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        done = mmhandoff("check", *flags, "--video", files.clip(), "--num-frames=4")
+    assert done.status == 1, done.err
+    record = done.json
     assert (record["engine"], record["chunk_tokens"]) == ("searching", 64)
     assert cases(record, "failed") == {
         *("chunk cut at first pad", "prefix hit to first pad", "prefix of other media")

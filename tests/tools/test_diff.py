@@ -35,6 +35,7 @@ VERDICT = (
 )
 
 
+@pytest.mark.slow
 async def test_the_rebuilt_prompt_gets_its_verdict_at_the_real_size(qwen, tmp_path, put):
     folder = tiny_models.build(tmp_path / "model", vocabulary=tiny_models.qwen_vocabulary)
     frames = Frames(

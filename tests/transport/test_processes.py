@@ -1,7 +1,9 @@
 """Between separate processes: size cliffs, and peers that die or freeze."""
 
 import asyncio
+import copy
 import signal
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,23 @@ from mmhandoff.client import AsyncClient
 from mmhandoff.core import MMHandoffError, UnavailableError
 from mmhandoff.transport.nixl import NixlReceiver
 from tests.support.rig import TRANSPORTS, Rig
-from tests.support.services import eventually, held_bytes, until_nothing_is_held
+from tests.support.services import (
+    eventually,
+    free_address,
+    held_bytes,
+    prefill_here,
+    until_metric,
+    until_nothing_is_held,
+)
 from tests.support.synthetic import recipe, request
 
 SLOW = recipe(256, steps=600, seconds=0.05)
+
+
+@asynccontextmanager
+async def reader_of(engine, **settings):
+    async with prefill_here(engine, **settings) as address, AsyncClient(prefill=address) as client:
+        yield client
 
 
 async def through_every_transport(rig, video, budget):
@@ -22,9 +37,8 @@ async def through_every_transport(rig, video, budget):
             async with await client.encode(request(video)) as handoff:
                 expected = rig.expected(video)
                 for transport in TRANSPORTS:
-                    with rig.process("prefill", f"--transport={transport}") as prefill:
-                        async with AsyncClient(prefill=prefill.address) as reader:
-                            answer = await reader.generate(handoff, request()).result()
+                    async with reader_of(rig.engine, transport=transport) as reader:
+                        answer = await reader.generate(handoff, request()).result()
                     assert (answer.token_ids, answer.timings["transport"]) == (expected, transport)
             await until_nothing_is_held(client)
     return answer.usage.fetched_bytes
@@ -35,37 +49,51 @@ async def test_one_element_over_four_mib_in_a_single_row(tmp_path):
     assert await through_every_transport(rig, recipe(1), 8 << 20) == (4 << 20) + 2
 
 
-@pytest.mark.parametrize(("steps", "num_bytes"), [(20, 389_283_840), (111, 2_160_525_312)])
+@pytest.mark.parametrize(
+    ("steps", "num_bytes"),
+    [(20, 389_283_840), pytest.param(111, 2_160_525_312, marks=pytest.mark.slow)],
+)
 async def test_a_ten_second_clip_and_over_two_gib(tmp_path, steps, num_bytes):
     rig = Rig(tmp_path, 16_384)
     assert await through_every_transport(rig, recipe(594, steps), num_bytes + 64) == num_bytes
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_an_encoder_lost_in_mid_transfer_is_an_error_and_no_answer(rig, transport, how):
+async def test_an_encoder_lost_in_mid_transfer_is_an_error_on_every_transport(rig, how):
     flags = f"--shm-dir={rig.folder}", "--nixl", f"--max-held-bytes={256 << 20}"
-    with rig.process("encoder", *flags) as encoder:
-        async with rig.here(transport) as client, AsyncClient(encoder=encoder.address) as remote:
-            handoff = (await remote.encode(request(SLOW), early=True)).handoff
-            reading = asyncio.create_task(client.generate(handoff).result())
-            await eventually(lambda: rig.engine.num_windows)
-            encoder.process.send_signal(how)
+    engines = {transport: copy.copy(rig.engine) for transport in TRANSPORTS}
+
+    async def read(transport, handoff):
+        async with reader_of(engines[transport], transport=transport, shm_dir=rig.folder) as reader:
             with pytest.raises(UnavailableError):
-                await reading
-            encoder.process.kill()
-            await rig.answers(client, recipe(4))
+                await reader.generate(handoff).result()
+            # The same service then reads from another encoder.
+            async with await other.encode(request(recipe(4))) as handoff:
+                answer = await reader.generate(handoff, request()).result()
+        return answer.token_ids, answer.timings["transport"]
+
+    with rig.process("encoder", *flags) as encoder:
+        async with rig.here("nixl") as other, AsyncClient(encoder=encoder.address) as remote:
+            handoff = (await remote.encode(request(SLOW), early=True)).handoff
+            reading = asyncio.gather(*(read(transport, handoff) for transport in TRANSPORTS))
+            await eventually(lambda: all(engine.num_windows for engine in engines.values()))
+            encoder.process.send_signal(how)
+            try:
+                assert await reading == [(rig.expected(recipe(4)), each) for each in TRANSPORTS]
+            finally:
+                encoder.process.kill()
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 async def test_a_reader_lost_in_mid_transfer_loses_its_pin(rig, how):
     with rig.process("prefill", f"--shm-dir={rig.folder}") as prefill:
-        async with rig.here() as client, AsyncClient(prefill=prefill.address) as remote:
+        async with (
+            rig.here(metrics_listen=(page := free_address())) as client,
+            AsyncClient(prefill=prefill.address) as remote,
+        ):
             async with await client.encode(request(SLOW), early=True) as handoff:
                 reading = asyncio.create_task(remote.generate(handoff).result())
-                maps = Path(f"/proc/{prefill.process.pid}/maps")
-                await eventually(lambda: "mmhandoff-" in maps.read_text())
-                await asyncio.sleep(0.5)
+                await until_metric(page, "row_bytes_total:shared_memory", bool)
                 prefill.process.send_signal(how)
             assert how == signal.SIGKILL or await held_bytes(client)
             with pytest.raises(MMHandoffError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from mmhandoff.core.errors import InvalidRequestError
@@ -26,7 +26,7 @@ def model_folder(model: str, *, weights: bool = True) -> Path:
 
 def _download(name: str, files: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except HFValidationError:
         reason = "is neither a folder nor a hub name"
     except GatedRepoError:
