@@ -1,4 +1,5 @@
 PYTHON ?= python3
+RUNS ?= 1
 BIN := $(CURDIR)/.venv/bin
 RUNNABLE := .venv/.runnable
 READY := .venv/.ready
@@ -35,7 +36,7 @@ lint: $(READY) $(PROTOC)
 		proto/mmhandoff/v1 build/generated/mmhandoff/v1
 
 bench: $(READY)
-	$(BIN)/python -m tests.benchmarks
+	$(BIN)/python -m tests.benchmarks --runs $(RUNS)
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak

@@ -1,69 +1,31 @@
 """`make bench`. Name parts to run only those, as in `python -m tests.benchmarks checking`."""
 
-import asyncio
+import argparse
 import json
 import os
-import sys
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
-from rich.console import Console
-from rich.table import Table
-
-from tests.benchmarks import chart, checking, decode, memory, transfer, ttft
+from tests.benchmarks import chart, report
+from tests.benchmarks.parts import PARTS, one_run
 from tests.support.services import ROOT, UCX_ON_LOOPBACK
 
-PARTS = {
-    "transfer": transfer,
-    "memory": memory,
-    "checking": checking,
-    "decode": decode,
-    "ttft": ttft,
-}
-TARGETS = [
-    ("shm", "memcpy", 1.35),
-    ("shm_cached", "memcpy", 0.2),
-    ("network", "zmq", 0.5),
-    ("network", "raw_tcp", 1.4),
-    ("network_first_window", "zmq", 0.15),
-    ("grpc_stream", "zmq", 1.0),
-    ("check", "hf_rope_index", 1.0),
-    ("ttft_split", "ttft_one_process", 1.05),
-    ("ttft_overlapped", "ttft_serial", 0.75),
-]
 
-
-async def measure(names):
-    results = defaultdict(dict)
-    for name in names:
-        print(f"measuring {name}", file=sys.stderr)
-        found = PARTS[name].measure()
-        for kind, figures in (await found if asyncio.iscoroutine(found) else found).items():
-            results[kind] |= figures
-    return results
-
-
-def show(results):
-    console, times = Console(), results["median_ms"]
-    for kind, figures in results.items():
-        table = Table("name", kind)
-        for name, figure in figures.items():
-            table.add_row(name, f"{figure:,.2f}")
-        console.print(table)
-    table = Table("ours", "baseline", "ratio", "at most", "")
-    for ours, baseline, bound in TARGETS:
-        if ours in times:
-            ratio = times[ours] / times[baseline]
-            table.add_row(
-                ours, baseline, f"{ratio:.2f}", str(bound), "met" if ratio <= bound else "MISSED"
-            )
-    console.print(table)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--runs", type=int, default=1, help="whole runs, each in a new process")
+    given = parser.parse_args()
+    os.environ.update(UCX_ON_LOOPBACK)
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        runs = list(pool.map(one_run, [given.parts or list(PARTS)] * given.runs))
+    results = report.summarise(runs)
+    (build := ROOT / "build").mkdir(exist_ok=True)
+    (build / "bench.json").write_text(json.dumps(results, indent=2) + "\n")
+    report.show(results)
+    if "shm" in results["median_ms"]:
+        chart.draw(results["median_ms"], build / "bench.png")
 
 
 if __name__ == "__main__":
-    os.environ.update(UCX_ON_LOOPBACK)
-    results = asyncio.run(measure(sys.argv[1:] or PARTS))
-    show(results)
-    (build := ROOT / "build").mkdir(exist_ok=True)
-    (build / "bench.json").write_text(json.dumps(results, indent=2) + "\n")
-    if "shm" in results["median_ms"]:
-        chart.draw(results["median_ms"], build / "bench.png")
+    main()

@@ -1,0 +1,21 @@
+"""One whole run. Each part is a module whose `measure` gives figures by kind and name."""
+
+import asyncio
+import sys
+from collections import defaultdict
+from importlib import import_module
+
+PARTS = ("transfer", "memory", "checking", "decode", "ttft")
+
+
+def one_run(parts):
+    async def measure():
+        results = defaultdict(dict)
+        for part in parts:
+            print(f"measuring {part}", file=sys.stderr)
+            found = import_module(f"tests.benchmarks.{part}").measure()
+            for kind, figures in (await found if asyncio.iscoroutine(found) else found).items():
+                results[kind] |= figures
+        return dict(results)
+
+    return asyncio.run(measure())
