@@ -113,7 +113,6 @@ def test_metrics_count_what_happened(seen):
     assert encoder["stage_seconds_count:process"] == encoder["calls_total:OK:Encode"] == 3
     assert prefill["refusals_total:model.mismatch"] == 1
     assert prefill["stage_seconds_count:fetch"] == prefill["calls_total:OK:Generate"] == 2
-    assert prefill["stage_seconds_count:vision"] == 2
     assert (prefill["tokens_total:prompt"], prefill["tokens_total:completion"]) == (2 * 1026, 16)
     for each in (encoder, prefill):
         assert each["row_bytes_total:shared_memory"] == 2 << 20
@@ -156,7 +155,6 @@ def test_one_trace_spans_the_caller_the_encoder_and_prefill(seen, collector):
         "encoder:Encode encoder:process",
         "encoder:Encode encoder:tower",
         "prefill:Generate encoder:Fetch",
-        "prefill:Generate prefill:prefill prefill:vision",
         "prefill:Generate prefill:prefill prefill:fetch",
         "prefill:Generate prefill:decode",
         "encoder:Release",

@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.grpc_stream import GrpcReceiver
 from mmhandoff.transport.reader import RowReader
 from tests.support.chats import video
@@ -60,7 +61,22 @@ async def test_a_slow_transfer_is_not_blamed_on_the_tower(rig, monkeypatch):
     async with rig.here("grpc") as client, await client.encode(request(VIDEO)) as handoff:
         timings = (await client.generate(handoff, request()).result()).timings
     assert timings["fetch_ms"] >= HOLD * 1000
-    assert timings["vision_ms"] == 0
+    assert "vision_ms" not in timings
+
+
+async def test_a_wait_for_receive_memory_is_not_blamed_on_the_transfer(rig, monkeypatch):
+    reserve = Arena.reserve
+
+    async def slowly(*given):
+        await asyncio.sleep(HOLD)
+        await reserve(*given)
+
+    async with rig.here("grpc") as client, await client.encode(request(VIDEO)) as handoff:
+        monkeypatch.setattr(Arena, "reserve", slowly)
+        began = time.monotonic()
+        answer = await client.generate(handoff, request()).result()
+        assert unexplained_ms(answer, began) > 0
+    assert answer.timings["buffer_ms"] >= HOLD * 1000
 
 
 async def test_the_encoders_own_wait_for_the_tower_is_kept(rig):

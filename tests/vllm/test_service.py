@@ -77,7 +77,8 @@ async def test_the_workers_wait_for_rows_is_not_counted_as_prefill(client, files
     request = ask(image(files.picture(10, 256, 256)), max_tokens=1)
     async with await client.encode(request) as handoff:
         timings = (await client.generate(handoff, request).result()).timings
-    assert timings["vision_ms"] == 0 < min(timings["fetch_ms"], timings["prefill_ms"])
+    assert min(timings["fetch_ms"], timings["prefill_ms"]) > 0
+    assert "vision_ms" not in timings
 
 
 async def test_sampling_options_choose_tokens_and_leave_logprobs_raw(client, qwen, files):

@@ -73,7 +73,7 @@ class RowReader:
 
     def __init__(self, checked: CheckedHandoff, intake: Intake, timeout: float | None = None):
         self.fetched_bytes: Counter[str] = Counter()  # by transport, in order of first use
-        self.waits = {"vision": 0.0, "fetch": 0.0}  # seconds: for the tower, and for the transfer
+        self.waits = {"fetch": 0.0}  # seconds by stage
         self._checked = checked
         self._intake = intake
         self._deadline = None if timeout is None else time.monotonic() + timeout
@@ -85,6 +85,7 @@ class RowReader:
         model = checked.handoff.model
         self._row_bytes = model.row_width * ROW_DTYPES[model.dtype].itemsize
         self._first_token = 0
+        self._buffered_at = 0.0
         self._final_at = 0.0  # of the latest rows to arrive
         self._held = ExitStack()
         self._progress = asyncio.Event()
@@ -179,15 +180,19 @@ class RowReader:
 
     def credit_waits(self, waits: Mapping[str, float]) -> None:
         for stage, seconds in waits.items():
-            self.waits[stage] += seconds
+            if seconds > 0:  # a 0.1.0 SDK would write a `vision` of 0 over the encoder's
+                self.waits[stage] = self.waits.get(stage, 0) + seconds
 
     async def _wait_for_progress(self) -> None:
         began = time.monotonic()
         self._progress.clear()
         await self._progress.wait()
-        waited = time.monotonic() - began
-        for_tower = min(max(0.0, self._final_at - began), waited)
-        self.credit_waits({"vision": for_tower, "fetch": waited - for_tower})
+        now = time.monotonic()
+        ends = {"buffer": self._buffered_at, "vision": self._final_at, "fetch": now}
+        for stage, end in ends.items():
+            seconds = max(0.0, min(end, now) - began)
+            self.credit_waits({stage: seconds})
+            began += seconds
 
     def _unmap(self) -> None:
         for transfer in self._transfers.values():
@@ -252,6 +257,8 @@ class RowReader:
 
         buffers.require_room(sizes)
         await buffers.reserve(lambda: sizes, grant)
+        if copied:
+            self._buffered_at = time.monotonic()
 
     async def _resume(self, transfer: _Transfer, error: MMHandoffError) -> None:
         """Once, from the last verified row, and by the next transport if there is one."""

@@ -19,6 +19,7 @@ _STAGES = (
     "reserve",
     "vision",
     "check",
+    "buffer",
     "fetch",
     "prefill",
     "decode",

@@ -76,7 +76,7 @@ class VllmEngine:
         async with AsyncExitStack() as at_end, aclosing(outputs):
             asking = None
             async for output in outputs:
-                if asking is None:  # beside the answer, so that its first token does not wait
+                if asking is None:  # beside the answer, so that only its last token waits
                     asking = asyncio.create_task(self._credit_waits(rows, params))
                     at_end.push_async_callback(asyncio.wait, [asking], timeout=_ASKING_SECONDS)
                 (new,) = output.outputs
