@@ -46,8 +46,9 @@ def test_one_indented_object_is_one_request():
         ('{"é": 1}'.encode("cp1252"), "0xe9 is not UTF-8"),
         (b'{"seed": 1, "seed": 2}', "'seed' is given twice"),
         (b'{"a":' * 100_000, "nested too deeply"),
+        (b"\0\0{}", "line 3, column 1"),
     ],
-    ids=["cut off", "not UTF-8", "repeated key", "deep"],
+    ids=["cut off", "not UTF-8", "repeated key", "deep", "zeros"],
 )
 def test_a_bad_line_fails_alone_and_in_its_place(line, phrase):
     first, error, last = parse(b"\n".join([LINES[0].encode(), b"", line, LINES[1].encode()]), "f")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.diagnostics.files import json_text, json_values, read_bytes
+from mmhandoff.diagnostics.files import encoding_of, json_text, json_values, read_bytes
 
 _RULE = "request_file.malformed"
 
@@ -32,10 +32,10 @@ def _requests(data: bytes, name: str) -> list[Any]:
         values = json_values(data)
     except ValueError:
         # The lines of an array or an indented object are not requests, so they fail together.
-        encoding = json.detect_encoding(data)
+        encoding = encoding_of(data)
         if data.decode(encoding, "replace").lstrip().startswith(("[", "{\n", "{\r")):
             raise
-        utf8 = data if encoding.startswith("utf-8") else json_text(data).encode()
+        utf8 = json_text(data).encode() if encoding == "utf-16" else data
         return [
             request
             for number, line in enumerate(utf8.splitlines(), 1)

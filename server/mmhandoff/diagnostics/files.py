@@ -54,7 +54,7 @@ def read_stored(path: Path) -> tuple[str, object]:
     try:
         if _MSGPACK_MAP.match(data) and b"mmhandoff" in data:
             return "msgpack envelope", core.from_msgpack(data)
-        if _NOT_TEXT.search(data, 0, 4096) and json.detect_encoding(data) != "utf-16":
+        if _NOT_TEXT.search(data, 0, 4096) and encoding_of(data) != "utf-16":
             return "protobuf", _protobuf(data)
         return _from_json(_one_value(data))
     except ValueError as error:
@@ -108,9 +108,14 @@ def _from_json(value: Any) -> tuple[str, object]:
     return "protobuf JSON", core.from_proto(parsed)
 
 
+def encoding_of(data: bytes) -> str:
+    """UTF-16 only by its BOM: a guess from zero bytes would misread a damaged UTF-8 file."""
+    return "utf-16" if json.detect_encoding(data) == "utf-16" else "utf-8-sig"
+
+
 def json_text(data: bytes) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
     except UnicodeDecodeError as error:
         byte, encoding = error.object[error.start], error.encoding.upper()
         raise ValueError(f"byte {byte:#x} is not {encoding}; save the file as UTF-8") from None
