@@ -20,7 +20,7 @@ from mmhandoff.adapters.models import layout, options, video
 from mmhandoff.adapters.models.arrays import to_numpy
 from mmhandoff.adapters.models.prompt import PromptWriter
 from mmhandoff.adapters.transformers.towers import TOWERS
-from mmhandoff.adapters.transformers.weights import load_half
+from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import Array
@@ -30,11 +30,12 @@ from mmhandoff.media import decode_image
 class TransformersEncoder:
     def __init__(self, backend: Backend) -> None:
         self._limits = backend.limits
-        self._checkpoint, self._model = load_half(backend, vision=True)
+        self._checkpoint = open_checkpoint(backend)
         self._family = self._checkpoint.family
         self._tower = TOWERS[self._family.tower]
         self._processor = self._checkpoint.load_processor()
         self._writer = PromptWriter(self._processor, self._family)
+        self._model = load_half(backend, self._checkpoint, vision=True)  # last, since it is slow
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
 

@@ -13,7 +13,7 @@ import torch
 from mmhandoff.adapters.interface import Backend, DeviceRowSource, RowSource, Step
 from mmhandoff.adapters.transformers.language import Cache, LanguageModel, Sampler
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
-from mmhandoff.adapters.transformers.weights import load_half
+from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.tensor import Array
@@ -26,7 +26,8 @@ class TransformersEngine:
     reads_device_rows = True
 
     def __init__(self, backend: Backend) -> None:
-        checkpoint, model = load_half(backend, vision=False)
+        checkpoint = open_checkpoint(backend)
+        model = load_half(backend, checkpoint, vision=False)
         self.model = checkpoint.identity
         self.context_tokens = checkpoint.context_tokens
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer

@@ -12,14 +12,17 @@ from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
 from mmhandoff.core.errors import InvalidRequestError
 
 
-def load_half(backend: Backend, *, vision: bool) -> tuple[Checkpoint, Any]:
-    """Models are built on the meta device, so what is deleted there is never read or held."""
+def open_checkpoint(backend: Backend) -> Checkpoint:
     if backend.engine_args:
         message = f"the built-in engine takes no arguments, but has {sorted(backend.engine_args)}"
         raise InvalidRequestError("setting.invalid", message)
     device = _device(backend.device)
     dtype = "float32" if backend.dtype == "auto" and device.type == "cpu" else backend.dtype
-    checkpoint = Checkpoint(backend.name, backend.folder, dtype)
+    return Checkpoint(backend.name, backend.folder, dtype)
+
+
+def load_half(backend: Backend, checkpoint: Checkpoint, *, vision: bool) -> Any:
+    """Models are built on the meta device, so what is deleted there is never read or held."""
     family = checkpoint.family
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)]
 
@@ -45,7 +48,7 @@ def load_half(backend: Backend, *, vision: bool) -> tuple[Checkpoint, Any]:
         # transformers fills these at random, and the answers would be fluent nonsense.
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
-        return checkpoint, model.to(device).eval().requires_grad_(False)
+        return model.to(_device(backend.device)).eval().requires_grad_(False)
 
 
 def _device(name: str) -> torch.device:
