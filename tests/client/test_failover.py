@@ -18,6 +18,7 @@ from tests.support.services import (
     free_address,
     held_bytes,
     prefill_here,
+    until_metric,
     until_nothing_is_held,
 )
 from tests.support.synthetic import recipe, request
@@ -117,18 +118,18 @@ async def test_a_lost_lease_is_encoded_again_once(rig, monkeypatch, losses):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 async def test_an_encoder_lost_in_mid_transfer_gives_way_to_another(rig, how):
-    gate = rig.folder / "gate"
+    gate, page = rig.folder / "gate", free_address()
     video = recipe(256, steps=4, wait_for=str(gate))
     with rig.process("encoder") as first, rig.process("encoder") as second:
         encoders = {each.address: each for each in (first, second)}
         async with (
-            prefill_here(rig.engine) as prefill,
+            prefill_here(rig.engine, metrics_listen=page) as prefill,
             AsyncClient(encoder=list(encoders), prefill=prefill) as client,
         ):
             async with await client.encode(request(video), early=True) as handoff:
                 home = handoff.leases[0].address
                 answering = asyncio.create_task(rig.answers(client, video))
-                await asyncio.sleep(0.5)
+                await until_metric(page, "queue_depth:requests", bool)
             encoders[home].process.send_signal(how)
             async with AsyncClient(encoder=[each for each in encoders if each != home]) as other:
                 await eventually(lambda: held_bytes(other))

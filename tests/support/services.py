@@ -142,10 +142,10 @@ def scrape(address):
 
 
 async def until_metric(address, name, condition):
-    """On a thread, since the service may be on this loop. A metric that is absent counts as 0."""
+    """On a thread, since the service may be on this loop. A metric that is absent is None."""
 
     async def holds():
-        return condition((await asyncio.to_thread(scrape, address)).get(f"mmhandoff_{name}", 0))
+        return condition((await asyncio.to_thread(scrape, address)).get(f"mmhandoff_{name}"))
 
     await eventually(holds)
 
