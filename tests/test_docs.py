@@ -25,6 +25,16 @@ def test_the_examples_run(qwen_services, files, tmp_path, page, printed):
     assert all(text.encode() in done.stdout for text in printed)
 
 
+def test_every_source_file_that_the_manual_names_exists():
+    pattern = r"`((?:core|rpc|transport|client|adapters|server|diagnostics|cli)/[\w/]+\.py)`"
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    named = set(re.findall(pattern, pages))
+    assert len(named) > 10
+    assert [
+        name for name in named if not any([*ROOT.glob(name), *ROOT.glob(f"*/mmhandoff/{name}")])
+    ] == []
+
+
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):

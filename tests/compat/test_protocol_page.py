@@ -3,6 +3,7 @@
 import re
 
 from mmhandoff import core
+from mmhandoff.core.rules import RULES
 from tests.compat import schemas
 from tests.compat.rule_ids import rule_ids
 from tests.support.services import ROOT
@@ -37,6 +38,10 @@ def test_the_page_names_every_call():
 def test_the_page_has_just_the_rules_of_a_handoff():
     listed = {rule for _, rule in pairs("Stage", "Rule")}
     assert listed == set(rule_ids("proto/mmhandoff/core/rules"))
+
+
+def test_the_page_has_the_stages_of_the_table_of_rules():
+    assert {int(stage) for stage, _ in pairs("Stage", "Rule")} == {rule.stage for rule in RULES}
 
 
 def test_the_page_has_every_other_rule_under_a_code_that_it_is_raised_with():
