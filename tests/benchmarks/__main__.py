@@ -23,8 +23,8 @@ def main():
     (build := ROOT / "build").mkdir(exist_ok=True)
     (build / "bench.json").write_text(json.dumps(results, indent=2) + "\n")
     report.show(results)
-    if "shm" in results["median_ms"]:
-        chart.draw(results["median_ms"], build / "bench.png")
+    if "shm" in results["trusted_ms"]:
+        chart.draw(results["trusted_ms"], build / "bench.png")
 
 
 if __name__ == "__main__":

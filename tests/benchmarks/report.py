@@ -27,11 +27,9 @@ def strays(times):
     return {name: factor for name, factor in factors.items() if not 1 / STRAY <= factor <= STRAY}
 
 
-def ratio(times, ours, baseline):
+def trusted(times, name):
     """A baseline that strays is taken at the quicker of its two figures, so it cannot flatter."""
-    if baseline in strays(times):
-        return times[ours] / min(times[baseline], times[f"{baseline}_x8"] / 8)
-    return times[ours] / times[baseline]
+    return min(times[name], times[f"{name}_x8"] / 8) if name in strays(times) else times[name]
 
 
 def summarise(runs):
@@ -42,16 +40,20 @@ def summarise(runs):
     times = [run.get("median_ms", {}) for run in runs]
     targets = [
         {"ours": ours, "baseline": baseline, "at_most": bound}
-        | {"ratios": [ratio(each, ours, baseline) for each in times]}
+        | {"ratios": [each[ours] / trusted(each, baseline) for each in times]}
         for ours, baseline, bound in TARGETS
         if ours in times[0]
     ]
-    more = {"targets": targets, "strays": list(map(strays, times)), "runs": runs}
-    return {"median_ms": {}} | medians | more
+    return medians | {
+        "trusted_ms": {name: median(trusted(each, name) for each in times) for name in times[0]},
+        "targets": targets,
+        "strays": list(map(strays, times)),
+        "runs": runs,
+    }
 
 
 def show(results):
-    console, runs = Console(), results["runs"]
+    console, runs = Console(width=100), results["runs"]
     for kind, figures in runs[0].items():
         table = Table("name", kind, "range")
         for name in figures:

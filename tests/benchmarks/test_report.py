@@ -12,6 +12,7 @@ def test_a_slow_baseline_is_flagged_and_cannot_meet_a_target(capsys):
     results = report.summarise([run(822)])
     assert results["strays"] == [{"zmq": pytest.approx(822 / 342)}]
     assert results["targets"][0]["ratios"] == [200 / 342]
+    assert results["trusted_ms"]["zmq"] == 342
     report.show(results)
     printed = capsys.readouterr().out
     assert "STRAYED: in run 1, zmq took 2.40 times" in printed
