@@ -16,7 +16,7 @@ from mmhandoff.core import Limits
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
 from tests.support.chats import ask, image, video
 from tests.support.oracle import TOLERANCE
-from tests.support.services import MMHANDOFF, ROOT, Process
+from tests.support.services import MMHANDOFF, ROOT, Process, eventually
 from tests.tools.command import addresses
 from tests.tools.command import mmhandoff as in_this_process
 
@@ -131,26 +131,34 @@ def test_wrong_usage_exits_with_2(command):
     ("when", "how"),
     [("Loading", signal.SIGINT), ("ready", signal.SIGINT), ("ready", signal.SIGKILL)],
 )
-def test_no_child_outlives_the_command(rig, when, how):
-    stage = "load_after" if when == "Loading" else "decode_after"
+async def test_no_child_outlives_the_command(rig, when, how):
+    answer, never = rig.folder / "answer", {"load_after": str(rig.folder / "never")}
     environment = {
         "PYTHONPATH": f"{rig.folder}:{ROOT}",
         "MMHANDOFF_ENGINE": "synthetic",
-        "MMHANDOFF_ENGINE_ARGS": json.dumps({stage: str(rig.folder / "never")}),
+        "MMHANDOFF_ENGINE_ARGS": json.dumps(never if when == "Loading" else {}),
     }
-    command = [MMHANDOFF, "run", "--model", rig.folder, "--json", "x"]
-    with subprocess.Popen(
-        ["env", "--default-signal=INT", *command],  # a shell's background job ignores Ctrl-C
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=os.environ | environment,
-        start_new_session=True,
-    ) as run:
+    command = [MMHANDOFF, "run", "--model", rig.folder, "--max-tokens=1000000", "x"]
+    with (
+        answer.open("w") as out,
+        subprocess.Popen(
+            ["env", "--default-signal=INT", *command],  # a shell's background job ignores Ctrl-C
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | environment,
+            start_new_session=True,
+        ) as run,
+    ):
         next(line for line in run.stderr if when in line)
+        if when == "ready":  # asyncio can mishandle a signal that comes just as it starts or sleeps
+            await eventually(lambda: answer.stat().st_size)
         children = psutil.Process(run.pid).children(recursive=True)
         os.killpg(run.pid, how)  # as a terminal does
-        run.wait(60)
+        try:
+            run.wait(60)
+        finally:
+            run.kill()
         if how == signal.SIGINT:
             assert run.returncode == 130
             assert not any(child.is_running() for child in children)

@@ -38,13 +38,15 @@ def local_services(model: str, flags: Mapping[str, Sequence[str]]) -> Iterator[d
     # Downloaded here, so that there is one progress bar and one copy.
     common = ["--model", str(model_folder(model)), "--listen=127.0.0.1:0", "--drain-seconds=0"]
     console = progress_console()
+    # Made first, since Rich imports it on demand and Python can drop a Ctrl-C during an import.
+    spinner = console.status(f"starting {' and '.join(flags)}")
     began = time.monotonic()
     with ExitStack() as stack:
         children = {
             name: stack.enter_context(_child(name, [*common, *own])) for name, own in flags.items()
         }
-        console.print(f"Loading {model}")
-        with console.status(f"starting {' and '.join(children)}"):
+        with spinner:
+            console.print(f"Loading {model}")
             addresses = {name: _address(name, child) for name, child in children.items()}
         where = " and ".join(f"{name} on {address}" for name, address in addresses.items())
         console.print(f"{where.capitalize()}, ready in {time.monotonic() - began:.0f} s")
