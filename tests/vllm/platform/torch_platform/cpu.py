@@ -7,6 +7,9 @@ from vllm.platforms.cpu import CpuPlatform
 
 from torch_platform.ops import OPS
 
+# On a CPU with AMX, vLLM gives bfloat16 layers to compiled kernels that OPS does not have.
+torch.cpu._is_amx_tile_supported = lambda: False
+
 
 class TorchPlatform(CpuPlatform):
     @classmethod
