@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.distributed.ec_transfer import ensure_ec_transfer_shutdown
 
 from mmhandoff.adapters.models.hub import model_folder
 from mmhandoff.adapters.vllm import describe, engine_args, render
@@ -124,7 +125,9 @@ def positions_of(expected):
 class Bench:
     def __init__(self, model, **given):
         arguments = engine_args(model.folder, **SMALL | {"dtype": model.dtype} | given)
-        cleanup_dist_env_and_memory()  # of the engine before this, even one that failed to start
+        # An engine that failed to start leaves its connector and its process groups behind.
+        ensure_ec_transfer_shutdown()
+        cleanup_dist_env_and_memory()
         with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
             self.engine = LLM(**arguments).llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler
