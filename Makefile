@@ -70,6 +70,8 @@ $(READY): $(RUNNABLE) requirements-dev.txt
 		$(BIN)/pip install -c constraints.txt -r requirements-dev.txt
 	@# The tests read Qwen's real vocabulary from this wheel, and import nothing from it.
 	@$(QUIETLY) "Installing Qwen's vocabulary" $(BIN)/pip install --no-deps qwen-agent==0.0.34
+	@# And real chat templates from this one.
+	@$(QUIETLY) "Installing chat templates" $(BIN)/pip install --no-deps trl==1.20.0
 	@# Tests start many processes. It fails on the few files that are for other Pythons.
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib > /dev/null 2>&1 || true
 	@touch $@

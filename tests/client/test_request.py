@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from mmhandoff.client import Frames
-from mmhandoff.client.request import read_chat, read_sampling
+from mmhandoff.client.request import read_chat
+from mmhandoff.client.sampling import read_sampling
 from mmhandoff.core import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
 from tests.support.chats import ask, image
@@ -64,7 +65,7 @@ def test_a_web_address_is_left_for_the_encoder():
         (ask("x", max_token=3), "request.unsupported", "did you mean 'max_tokens'"),
         ({"messages": [{"content": "x", "images": ["a.png"]}]}, "request.unsupported", "'images'"),
         (ask({"type": "text", "text": "x", "image": "a"}), "request.unsupported", "'image'"),
-        (ask("x", n=2), "request.unsupported", "'n'"),
+        (ask("x", best_of=2), "request.unsupported", "'best_of'"),
         (ask({"type": "input_audio"}), "request.unsupported", "input_audio"),
         (ask({"type": "video", "video": b"x", "fps": 1}), "request.unsupported", "'fps'"),
         (ask({"type": "image_url", "url": "x"}), "request.invalid", "content[0].image_url"),

@@ -1,5 +1,7 @@
 """Unmodified transformers in one process. It shares no code with mmhandoff."""
 
+import copy
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +51,14 @@ class Oracle:
                 options.setdefault("fps", None)
             options["do_sample_frames"] = True
             options["videos"], options["video_metadata"] = map(list, zip(*videos, strict=True))
-        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        continues = request.get("continue_final_message", False)
+        text = self.processor.apply_chat_template(
+            messages,
+            tools=request.get("tools"),
+            add_generation_prompt=request.get("add_generation_prompt", not continues),
+            continue_final_message=continues,
+            **request.get("chat_template_kwargs", {}),
+        )
         return self.processor(text=text, images=images or None, return_tensors="pt", **options)
 
     def answer(self, request):
@@ -156,9 +165,12 @@ class Oracle:
     def _split(request):
         messages, images, videos = [], [], []
         for message in request["messages"]:
-            content = message["content"]
-            if isinstance(content, str):
-                messages.append(message)
+            message = copy.deepcopy(message)
+            for call in message.get("tool_calls") or ():  # templates take objects
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            content = message.get("content")
+            if not isinstance(content, list):
+                messages.append(message | {"content": content or ""})
                 continue
             kept = []
             for part in content:
@@ -167,7 +179,7 @@ class Oracle:
                 elif part["type"] == "video_url":
                     videos.append(load_video(part["video_url"]["url"], backend="pyav"))
                 kept.append(part if part["type"] == "text" else {"type": part["type"][:5]})
-            messages.append({"role": message["role"], "content": kept})
+            messages.append(message | {"content": kept})
         return messages, images, videos
 
 

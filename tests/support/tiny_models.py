@@ -13,6 +13,8 @@ FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "co
 _NAMES = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start
     quad_end vision_start vision_end vision_pad image_pad video_pad"""
 CONTROLS = [f"<|{name}|>" for name in _NAMES.split()]
+# Added tokens that are not special, as in the published checkpoints.
+TAGS = [f"<{end}{name}>" for name in ("tool_call", "tool_response", "think") for end in ("", "/")]
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}"
@@ -45,11 +47,30 @@ def qwen_vocabulary():
     return TikTokenConverter(vocab_file=str(path), pattern=QWEN_SPLIT).converted()
 
 
-def build(folder, family="qwen3_vl", *, vocabulary=small_vocabulary, seed=0, text=(), vision=()):
+def real_template(name):
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
+def build(
+    folder,
+    family="qwen3_vl",
+    *,
+    vocabulary=small_vocabulary,
+    seed=0,
+    text=(),
+    vision=(),
+    template=None,
+):
+    """`template` names a real one, such as "qwen3_vl" or "qwen3_5_think"."""
     backend = vocabulary()
     backend.add_special_tokens(CONTROLS)
+    if template:
+        backend.add_tokens(TAGS)
     tokenizer = hf.TokenizersBackend(tokenizer_object=backend, eos_token="<|im_end|>")
-    _processor(family, tokenizer).save_pretrained(folder)
+    processor = _processor(family, tokenizer)
+    if template:
+        processor.chat_template = real_template(template)
+    processor.save_pretrained(folder)
 
     ids = {
         f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>")

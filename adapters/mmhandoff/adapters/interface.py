@@ -91,6 +91,8 @@ class Expansion:
 class Turn:
     role: str
     content: str | tuple[str | Expansion, ...]  # as the caller wrote it: a string, or parts
+    # "name", "tool_call_id", "tool_calls" and "reasoning_content", as chat templates take them.
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
 
 def expansions_in(turns: Sequence[Turn]) -> list[Expansion]:
@@ -141,6 +143,7 @@ class Step:
     is_end: bool  # the token is one of the model's end-of-sequence tokens
     cached_tokens: int
     extensions: Mapping[str, bytes] = field(default_factory=dict)  # the last step's are sent
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # of token ids, likeliest first
 
 
 class Engine(Protocol):
@@ -160,6 +163,31 @@ class Engine(Protocol):
 
 
 # The protocols above are released, so they cannot gain members. These optional ones are not public.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateInputs:
+    """What a chat template is given beside the turns."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    arguments: Options = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@runtime_checkable
+class RendersWholeChats(Protocol):
+    """An `Encoder` that honours `Turn.extras` and these inputs. Any other refuses such chats."""
+
+    def lay_out_chat(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Handoff:
+        """As `lay_out`."""
+
+
+@runtime_checkable
+class DeclaresSampling(Protocol):
+    """An `Engine` that honours more of `Sampling` than 0.1.0 had. Its service refuses the rest."""
+
+    sampling_features: Collection[str]  # among `core.features.OF_ENGINES`
 
 
 @runtime_checkable

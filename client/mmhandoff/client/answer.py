@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, NamedTuple
 
 from mmhandoff.core.errors import CallCancelledError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.v1 import prefill_pb2
+
+
+class Candidate(NamedTuple):
+    token_id: int
+    logprob: float
+    piece: bytes  # the token's bytes, which may be part of a character
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,13 @@ class Delta:
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
+    _: KW_ONLY
+    index: int = 0  # of the answer, among `n`
+    finish_reason: str | None = None  # on that answer's last
+    pieces: tuple[bytes, ...] = ()  # one per token, with `logprobs` or `top_logprobs`
+    top_logprobs: tuple[tuple[Candidate, ...], ...] = ()  # one per token, with `top_logprobs`
+    reasoning: str = ""  # this and the calls only with `parse_response`
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,25 +58,47 @@ class Answer:
     timings: Mapping[str, float | str]  # "transport", and "<stage>_ms", whose names may change
     extensions: Mapping[str, bytes]  # msgpack values from the engine
     handoff: Handoff = field(repr=False)
+    # Each of the `n` answers whole, in order. The fields above are the first's, but for `usage`.
+    choices: tuple[Delta, ...] = field(default=(), repr=False)
+
+
+def read_delta(response: prefill_pb2.GenerateResponse) -> Delta:
+    return Delta(
+        response.text,
+        tuple(response.token_ids),
+        tuple(response.logprobs),
+        index=response.index,
+        finish_reason=response.finish.reason or None,
+        pieces=tuple(response.pieces),
+        top_logprobs=tuple(
+            tuple(Candidate(each.token_id, each.logprob, each.piece) for each in top.candidates)
+            for top in response.top_logprobs
+        ),
+        reasoning=response.reasoning,
+        tool_calls=tuple(ToolCall(call.name, call.arguments_json) for call in response.tool_calls),
+    )
 
 
 def assemble(
-    deltas: Sequence[Delta],
-    finish: prefill_pb2.Finish,
+    deltas: Sequence[Sequence[Delta]],
+    finishes: Sequence[prefill_pb2.Finish],
     handoff: Handoff,
     earlier_timings: Mapping[str, float],
 ) -> Answer:
+    """`deltas` and `finishes` have an entry for each of the `n` answers."""
+    choices, finish = tuple(map(_joined, deltas)), finishes[0]
+    completion_tokens = sum(each.completion_tokens for each in finishes)
     return Answer(
-        text="".join(delta.text for delta in deltas),
-        token_ids=tuple(token for delta in deltas for token in delta.token_ids),
-        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+        text=choices[0].text,
+        token_ids=choices[0].token_ids,
+        logprobs=choices[0].logprobs,
         finish_reason=finish.reason,
         usage=Usage(
             prompt_tokens=finish.prompt_tokens,
-            completion_tokens=finish.completion_tokens,
-            total_tokens=finish.prompt_tokens + finish.completion_tokens,
+            completion_tokens=completion_tokens,
+            total_tokens=finish.prompt_tokens + completion_tokens,
             cached_tokens=finish.cached_tokens,
-            fetched_bytes=finish.fetched_bytes,
+            fetched_bytes=sum(each.fetched_bytes for each in finishes),
         ),
         timings={
             **earlier_timings,
@@ -70,6 +111,20 @@ def assemble(
         },
         extensions=dict(finish.extensions),
         handoff=handoff,
+        choices=choices,
+    )
+
+
+def _joined(deltas: Sequence[Delta]) -> Delta:
+    sequences: dict[str, Any] = {
+        name: tuple(entry for delta in deltas for entry in getattr(delta, name))
+        for name in ("token_ids", "logprobs", "pieces", "top_logprobs", "tool_calls")
+    }
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        **sequences,
     )
 
 

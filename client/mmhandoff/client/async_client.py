@@ -11,8 +11,10 @@ from contextlib import AbstractContextManager
 from mmhandoff.client.answer import Answer, AsyncStream, Delta, Emit
 from mmhandoff.client.connections import Connections, Deadline
 from mmhandoff.client.encoders import AsyncEncoded, Encoders
+from mmhandoff.client.fields import Request, snapshot
 from mmhandoff.client.prefill import PrefillPeer
-from mmhandoff.client.request import ChatUpload, Request, read_chat, read_sampling, snapshot
+from mmhandoff.client.request import ChatUpload, read_chat
+from mmhandoff.client.sampling import read_sampling
 from mmhandoff.core.errors import InvalidRequestError, LeaseLostError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.rpc.credentials import Tls

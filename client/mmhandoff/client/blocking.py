@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from mmhandoff.client.answer import Answer, AsyncStream, Delta
 from mmhandoff.client.async_client import AsyncClient
 from mmhandoff.client.encoders import AsyncEncoded
-from mmhandoff.client.request import Request
+from mmhandoff.client.fields import Request
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.rpc.credentials import Tls
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from mmhandoff.client.answer import Answer, Delta, Emit, assemble
+from mmhandoff.client.answer import Answer, Delta, Emit, assemble, read_delta
 from mmhandoff.client.connections import Connections, Deadline, no_address
-from mmhandoff.core import wire
+from mmhandoff.core import features, wire
 from mmhandoff.core.errors import InternalError, UnavailableError
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.sampling import Sampling
 from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import prefill_pb2, prefill_pb2_grpc
 
@@ -46,31 +48,40 @@ class PrefillPeer:
         earlier_timings: Mapping[str, float],
     ) -> Answer:
         """A service that is lost before it has sent anything is tried once more."""
-        request = prefill_pb2.GenerateRequest(handoff=wire.to_proto(handoff), sampling=sampling)
-        deltas: list[Delta] = []
+        asked = Sampling.from_proto(sampling)
+        request = prefill_pb2.GenerateRequest(
+            handoff=wire.to_proto(handoff),
+            sampling=sampling,
+            required_features=features.of_sampling(asked),
+        )
+        deltas: defaultdict[int, list[Delta]] = defaultdict(list)  # by answer, as are these
+        finishes: dict[int, prefill_pb2.Finish] = {}
 
-        async def attempt() -> prefill_pb2.GenerateResponse:
-            last, metadata = prefill_pb2.GenerateResponse(), self._connections.metadata()
+        async def attempt() -> None:
+            metadata = self._connections.metadata()
             with self._stub() as stub:
                 call = stub.Generate(request, timeout=deadline.left, metadata=metadata)
                 try:
-                    async for last in call:
-                        deltas.append(Delta(last.text, tuple(last.token_ids), tuple(last.logprobs)))
-                        emit(deltas[-1])
+                    async for response in call:
+                        deltas[response.index].append(delta := read_delta(response))
+                        if response.HasField("finish"):
+                            finishes[response.index] = response.finish
+                        emit(delta)
                 finally:
                     call.cancel()
-            return last
 
         try:
-            last = await attempt()
+            await attempt()
         except UnavailableError as error:
             if deltas or error.rule not in ("rpc.unavailable", "service.draining"):
                 raise
             await asyncio.sleep(min(_PAUSE_SECONDS, deadline.left or _PAUSE_SECONDS))
-            last = await attempt()
-        if not last.HasField("finish"):
+            await attempt()
+        if sorted(finishes) != (order := list(range(asked.n))):
             raise InternalError("rpc.unfinished", "the prefill service gave no finish reason")
-        return assemble(deltas, last.finish, handoff, earlier_timings)
+        return assemble(
+            [deltas[i] for i in order], [finishes[i] for i in order], handoff, earlier_timings
+        )
 
     @contextmanager
     def _stub(self) -> Iterator[prefill_pb2_grpc.PrefillServiceAsyncStub]:

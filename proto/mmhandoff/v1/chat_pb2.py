@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mmhandoff/v1/chat.proto\x12\x0cmmhandoff.v1\"\x9e\x01\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.mmhandoff.v1.ChatMessage\x12\x1e\n\x16processor_options_json\x18\x02 \x01(\t\x12\x1a\n\x12video_pruning_rate\x18\x03 \x01(\x01\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x19\n\x11required_features\x18\x05 \x03(\t\"Z\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x05parts\x18\x02 \x03(\x0b\x32\x12.mmhandoff.v1.Part\x12\x11\n\x04text\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_text\"\xa1\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12(\n\x05image\x18\x02 \x01(\x0b\x32\x17.mmhandoff.v1.MediaFileH\x00\x12(\n\x05video\x18\x03 \x01(\x0b\x32\x17.mmhandoff.v1.MediaFileH\x00\x12-\n\x06\x66rames\x18\x04 \x01(\x0b\x32\x1b.mmhandoff.v1.SampledFramesH\x00\x42\x06\n\x04kind\"<\n\tMediaFile\x12\x16\n\x0cupload_bytes\x18\x01 \x01(\x04H\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\xc7\x01\n\rSampledFrames\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0f\n\x07indices\x18\x04 \x03(\x04\x12\x10\n\x03\x66ps\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05times\x18\x06 \x03(\x01\x12\x19\n\x0ctotal_frames\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\x08\x64uration\x18\x08 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04_fpsB\x0f\n\r_total_framesB\x0b\n\t_durationb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mmhandoff/v1/chat.proto\x12\x0cmmhandoff.v1\"\x93\x02\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.mmhandoff.v1.ChatMessage\x12\x1e\n\x16processor_options_json\x18\x02 \x01(\t\x12\x1a\n\x12video_pruning_rate\x18\x03 \x01(\x01\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x19\n\x11required_features\x18\x05 \x03(\t\x12\x12\n\ntools_json\x18\x06 \x01(\t\x12\x1f\n\x17template_arguments_json\x18\x07 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x1e\n\x16omit_generation_prompt\x18\t \x01(\x08\"\xc5\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x05parts\x18\x02 \x03(\x0b\x32\x12.mmhandoff.v1.Part\x12\x11\n\x04text\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0c\n\x04name\x18\x04 \x01(\t\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.mmhandoff.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\x12\x19\n\x11reasoning_content\x18\x07 \x01(\tB\x07\n\x05_text\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xa1\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12(\n\x05image\x18\x02 \x01(\x0b\x32\x17.mmhandoff.v1.MediaFileH\x00\x12(\n\x05video\x18\x03 \x01(\x0b\x32\x17.mmhandoff.v1.MediaFileH\x00\x12-\n\x06\x66rames\x18\x04 \x01(\x0b\x32\x1b.mmhandoff.v1.SampledFramesH\x00\x42\x06\n\x04kind\"<\n\tMediaFile\x12\x16\n\x0cupload_bytes\x18\x01 \x01(\x04H\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\xc7\x01\n\rSampledFrames\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0f\n\x07indices\x18\x04 \x03(\x04\x12\x10\n\x03\x66ps\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05times\x18\x06 \x03(\x01\x12\x19\n\x0ctotal_frames\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\x08\x64uration\x18\x08 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04_fpsB\x0f\n\r_total_framesB\x0b\n\t_durationb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mmhandoff.v1.chat_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHAT']._serialized_start=42
-  _globals['_CHAT']._serialized_end=200
-  _globals['_CHATMESSAGE']._serialized_start=202
-  _globals['_CHATMESSAGE']._serialized_end=292
-  _globals['_PART']._serialized_start=295
-  _globals['_PART']._serialized_end=456
-  _globals['_MEDIAFILE']._serialized_start=458
-  _globals['_MEDIAFILE']._serialized_end=518
-  _globals['_SAMPLEDFRAMES']._serialized_start=521
-  _globals['_SAMPLEDFRAMES']._serialized_end=720
+  _globals['_CHAT']._serialized_end=317
+  _globals['_CHATMESSAGE']._serialized_start=320
+  _globals['_CHATMESSAGE']._serialized_end=517
+  _globals['_TOOLCALL']._serialized_start=519
+  _globals['_TOOLCALL']._serialized_end=579
+  _globals['_PART']._serialized_start=582
+  _globals['_PART']._serialized_end=743
+  _globals['_MEDIAFILE']._serialized_start=745
+  _globals['_MEDIAFILE']._serialized_end=805
+  _globals['_SAMPLEDFRAMES']._serialized_start=808
+  _globals['_SAMPLEDFRAMES']._serialized_end=1007
 # @@protoc_insertion_point(module_scope)

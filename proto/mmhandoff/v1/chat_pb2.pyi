@@ -29,12 +29,24 @@ class Chat(_message.Message):
     VIDEO_PRUNING_RATE_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     REQUIRED_FEATURES_FIELD_NUMBER: _builtins.int
+    TOOLS_JSON_FIELD_NUMBER: _builtins.int
+    TEMPLATE_ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    OMIT_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     processor_options_json: _builtins.str
     """A JSON object of options for the model's processor. Empty: its defaults."""
     video_pruning_rate: _builtins.float
     """The share of each video's rows to drop, from 0 up to but not including 1. 0: none."""
     cache_salt: _builtins.str
     """Copied to `Handoff.cache_salt`."""
+    tools_json: _builtins.str
+    """A JSON array of tools, as OpenAI writes them. Empty: none. Feature "tools"."""
+    template_arguments_json: _builtins.str
+    """A JSON object of variables for the chat template. Empty: none. Feature "chat_template_kwargs"."""
+    continue_final_message: _builtins.bool
+    """Leave the last message open, for the model to go on with. Feature "continue_final_message"."""
+    omit_generation_prompt: _builtins.bool
+    """Close the last message, and open no answer. Feature "add_generation_prompt"."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
@@ -51,10 +63,14 @@ class Chat(_message.Message):
         video_pruning_rate: _builtins.float = ...,
         cache_salt: _builtins.str = ...,
         required_features: _abc.Iterable[_builtins.str] | None = ...,
+        tools_json: _builtins.str = ...,
+        template_arguments_json: _builtins.str = ...,
+        continue_final_message: _builtins.bool = ...,
+        omit_generation_prompt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "messages", b"messages", "processor_options_json", b"processor_options_json", "required_features", b"required_features", "video_pruning_rate", b"video_pruning_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "continue_final_message", b"continue_final_message", "messages", b"messages", "omit_generation_prompt", b"omit_generation_prompt", "processor_options_json", b"processor_options_json", "required_features", b"required_features", "template_arguments_json", b"template_arguments_json", "tools_json", b"tools_json", "video_pruning_rate", b"video_pruning_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -67,28 +83,74 @@ class ChatMessage(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"system", "user", "assistant" or "tool"."""
     text: _builtins.str
     """Content that was written as one string, in place of `parts`. Templates can tell them apart."""
+    name: _builtins.str
+    """Who spoke, or which tool answered. Empty: not given."""
+    tool_call_id: _builtins.str
+    """The call that a tool's message answers. Empty: not given."""
+    reasoning_content: _builtins.str
+    """What an assistant thought before it spoke. Empty: nothing. Feature "reasoning_content"."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """The calls that an assistant made. Feature "tools"."""
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
         text: _builtins.str | None = ...,
+        name: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: _builtins.str = ...,
+        reasoning_content: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "parts", b"parts", "role", b"role", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "name", b"name", "parts", b"parts", "reasoning_content", b"reasoning_content", "role", b"role", "text", b"text", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
     _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class ToolCall(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Empty: not given."""
+    name: _builtins.str
+    """The function's name."""
+    arguments_json: _builtins.str
+    """A JSON object. Empty: no arguments."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):

@@ -22,41 +22,50 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from mmhandoff.v1 import chat_pb2 as mmhandoff_dot_v1_dot_chat__pb2
 from mmhandoff.v1 import handoff_pb2 as mmhandoff_dot_v1_dot_handoff__pb2
 from mmhandoff.v1 import info_pb2 as mmhandoff_dot_v1_dot_info__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ammhandoff/v1/prefill.proto\x12\x0cmmhandoff.v1\x1a\x1ammhandoff/v1/handoff.proto\x1a\x17mmhandoff/v1/info.proto\"\x1b\n\x19PrefillServiceInfoRequest\"[\n\x1aPrefillServiceInfoResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.mmhandoff.v1.ServiceInfo\x12\x14\n\x0cprefix_reuse\x18\x02 \x01(\x08\"~\n\x0fGenerateRequest\x12&\n\x07handoff\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Handoff\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.mmhandoff.v1.Sampling\x12\x19\n\x11required_features\x18\x03 \x03(\t\"\xc2\x01\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x12H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\tB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seed\"k\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0c\n\x04text\x18\x03 \x01(\t\x12$\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x14.mmhandoff.v1.Finish\"\xe4\x02\n\x06\x46inish\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x37\n\ntimings_ms\x18\x05 \x03(\x0b\x32#.mmhandoff.v1.Finish.TimingsMsEntry\x12\x15\n\rfetched_bytes\x18\x06 \x01(\x04\x12\x38\n\nextensions\x18\x07 \x03(\x0b\x32$.mmhandoff.v1.Finish.ExtensionsEntry\x12\x12\n\ntransports\x18\x08 \x03(\t\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x31\n\x0f\x45xtensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"6\n\x0c\x43heckRequest\x12&\n\x07handoff\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Handoff\"\x0f\n\rCheckResponse2\xfa\x01\n\x0ePrefillService\x12Y\n\x04Info\x12\'.mmhandoff.v1.PrefillServiceInfoRequest\x1a(.mmhandoff.v1.PrefillServiceInfoResponse\x12K\n\x08Generate\x12\x1d.mmhandoff.v1.GenerateRequest\x1a\x1e.mmhandoff.v1.GenerateResponse0\x01\x12@\n\x05\x43heck\x12\x1a.mmhandoff.v1.CheckRequest\x1a\x1b.mmhandoff.v1.CheckResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ammhandoff/v1/prefill.proto\x12\x0cmmhandoff.v1\x1a\x17mmhandoff/v1/chat.proto\x1a\x1ammhandoff/v1/handoff.proto\x1a\x17mmhandoff/v1/info.proto\"\x1b\n\x19PrefillServiceInfoRequest\"\x90\x01\n\x1aPrefillServiceInfoResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.mmhandoff.v1.ServiceInfo\x12\x14\n\x0cprefix_reuse\x18\x02 \x01(\x08\x12\x33\n\x13\x63heckpoint_sampling\x18\x03 \x01(\x0b\x32\x16.mmhandoff.v1.Sampling\"~\n\x0fGenerateRequest\x12&\n\x07handoff\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Handoff\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.mmhandoff.v1.Sampling\x12\x19\n\x11required_features\x18\x03 \x03(\t\"\x8b\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x12H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x05\x88\x01\x01\x12\r\n\x05min_p\x18\n \x01(\x01\x12\x39\n\nlogit_bias\x18\x0b \x03(\x0b\x32%.mmhandoff.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x12\n\nmin_tokens\x18\x0e \x01(\r\x12\x19\n\x0ctop_logprobs\x18\x0f \x01(\rH\x06\x88\x01\x01\x12\x0e\n\x01n\x18\x10 \x01(\rH\x07\x88\x01\x01\x12\x13\n\x0bjson_schema\x18\x11 \x01(\t\x12\x1b\n\x13keep_special_tokens\x18\x12 \x01(\x08\x12\x16\n\x0eparse_response\x18\x13 \x01(\x08\x12\x12\n\ntools_json\x18\x14 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x0f\n\r_top_logprobsB\x04\n\x02_n\"\xfa\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0c\n\x04text\x18\x03 \x01(\t\x12$\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x14.mmhandoff.v1.Finish\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0e\n\x06pieces\x18\x06 \x03(\x0c\x12/\n\x0ctop_logprobs\x18\x07 \x03(\x0b\x32\x19.mmhandoff.v1.TopLogprobs\x12\x11\n\treasoning\x18\x08 \x01(\t\x12*\n\ntool_calls\x18\t \x03(\x0b\x32\x16.mmhandoff.v1.ToolCall\":\n\x0bTopLogprobs\x12+\n\ncandidates\x18\x01 \x03(\x0b\x32\x17.mmhandoff.v1.Candidate\"=\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\"\xe4\x02\n\x06\x46inish\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x37\n\ntimings_ms\x18\x05 \x03(\x0b\x32#.mmhandoff.v1.Finish.TimingsMsEntry\x12\x15\n\rfetched_bytes\x18\x06 \x01(\x04\x12\x38\n\nextensions\x18\x07 \x03(\x0b\x32$.mmhandoff.v1.Finish.ExtensionsEntry\x12\x12\n\ntransports\x18\x08 \x03(\t\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x31\n\x0f\x45xtensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"6\n\x0c\x43heckRequest\x12&\n\x07handoff\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Handoff\"\x0f\n\rCheckResponse2\xfa\x01\n\x0ePrefillService\x12Y\n\x04Info\x12\'.mmhandoff.v1.PrefillServiceInfoRequest\x1a(.mmhandoff.v1.PrefillServiceInfoResponse\x12K\n\x08Generate\x12\x1d.mmhandoff.v1.GenerateRequest\x1a\x1e.mmhandoff.v1.GenerateResponse0\x01\x12@\n\x05\x43heck\x12\x1a.mmhandoff.v1.CheckRequest\x1a\x1b.mmhandoff.v1.CheckResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mmhandoff.v1.prefill_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_FINISH_TIMINGSMSENTRY']._loaded_options = None
   _globals['_FINISH_TIMINGSMSENTRY']._serialized_options = b'8\001'
   _globals['_FINISH_EXTENSIONSENTRY']._loaded_options = None
   _globals['_FINISH_EXTENSIONSENTRY']._serialized_options = b'8\001'
-  _globals['_PREFILLSERVICEINFOREQUEST']._serialized_start=97
-  _globals['_PREFILLSERVICEINFOREQUEST']._serialized_end=124
-  _globals['_PREFILLSERVICEINFORESPONSE']._serialized_start=126
-  _globals['_PREFILLSERVICEINFORESPONSE']._serialized_end=217
-  _globals['_GENERATEREQUEST']._serialized_start=219
-  _globals['_GENERATEREQUEST']._serialized_end=345
-  _globals['_SAMPLING']._serialized_start=348
-  _globals['_SAMPLING']._serialized_end=542
-  _globals['_GENERATERESPONSE']._serialized_start=544
-  _globals['_GENERATERESPONSE']._serialized_end=651
-  _globals['_FINISH']._serialized_start=654
-  _globals['_FINISH']._serialized_end=1010
-  _globals['_FINISH_TIMINGSMSENTRY']._serialized_start=911
-  _globals['_FINISH_TIMINGSMSENTRY']._serialized_end=959
-  _globals['_FINISH_EXTENSIONSENTRY']._serialized_start=961
-  _globals['_FINISH_EXTENSIONSENTRY']._serialized_end=1010
-  _globals['_CHECKREQUEST']._serialized_start=1012
-  _globals['_CHECKREQUEST']._serialized_end=1066
-  _globals['_CHECKRESPONSE']._serialized_start=1068
-  _globals['_CHECKRESPONSE']._serialized_end=1083
-  _globals['_PREFILLSERVICE']._serialized_start=1086
-  _globals['_PREFILLSERVICE']._serialized_end=1336
+  _globals['_PREFILLSERVICEINFOREQUEST']._serialized_start=122
+  _globals['_PREFILLSERVICEINFOREQUEST']._serialized_end=149
+  _globals['_PREFILLSERVICEINFORESPONSE']._serialized_start=152
+  _globals['_PREFILLSERVICEINFORESPONSE']._serialized_end=296
+  _globals['_GENERATEREQUEST']._serialized_start=298
+  _globals['_GENERATEREQUEST']._serialized_end=424
+  _globals['_SAMPLING']._serialized_start=427
+  _globals['_SAMPLING']._serialized_end=1078
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=924
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=972
+  _globals['_GENERATERESPONSE']._serialized_start=1081
+  _globals['_GENERATERESPONSE']._serialized_end=1331
+  _globals['_TOPLOGPROBS']._serialized_start=1333
+  _globals['_TOPLOGPROBS']._serialized_end=1391
+  _globals['_CANDIDATE']._serialized_start=1393
+  _globals['_CANDIDATE']._serialized_end=1454
+  _globals['_FINISH']._serialized_start=1457
+  _globals['_FINISH']._serialized_end=1813
+  _globals['_FINISH_TIMINGSMSENTRY']._serialized_start=1714
+  _globals['_FINISH_TIMINGSMSENTRY']._serialized_end=1762
+  _globals['_FINISH_EXTENSIONSENTRY']._serialized_start=1764
+  _globals['_FINISH_EXTENSIONSENTRY']._serialized_end=1813
+  _globals['_CHECKREQUEST']._serialized_start=1815
+  _globals['_CHECKREQUEST']._serialized_end=1869
+  _globals['_CHECKRESPONSE']._serialized_start=1871
+  _globals['_CHECKRESPONSE']._serialized_end=1886
+  _globals['_PREFILLSERVICE']._serialized_start=1889
+  _globals['_PREFILLSERVICE']._serialized_end=2139
 # @@protoc_insertion_point(module_scope)

@@ -63,7 +63,7 @@ class PrefillServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """It leaves the leases to the caller. They are not needed once the first message has come.
+        """It leaves the leases to the caller. Once the first message has come, no answer needs them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,7 @@ class PrefillServiceStub:
     def __new__(cls, channel: _aio.Channel) -> PrefillServiceAsyncStub: ...
     Info: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.PrefillServiceInfoRequest, _prefill_pb2.PrefillServiceInfoResponse]
     Generate: _grpc.UnaryStreamMultiCallable[_prefill_pb2.GenerateRequest, _prefill_pb2.GenerateResponse]
-    """It leaves the leases to the caller. They are not needed once the first message has come."""
+    """It leaves the leases to the caller. Once the first message has come, no answer needs them."""
     Check: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.CheckRequest, _prefill_pb2.CheckResponse]
     """A dry run: every rule, against this service's model and limits. It contacts no encoder and
     runs no model. A refusal is the same error that Generate would give.
@@ -48,7 +48,7 @@ class PrefillServiceAsyncStub(PrefillServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Info: _aio.UnaryUnaryMultiCallable[_prefill_pb2.PrefillServiceInfoRequest, _prefill_pb2.PrefillServiceInfoResponse]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_prefill_pb2.GenerateRequest, _prefill_pb2.GenerateResponse]  # type: ignore[assignment]
-    """It leaves the leases to the caller. They are not needed once the first message has come."""
+    """It leaves the leases to the caller. Once the first message has come, no answer needs them."""
     Check: _aio.UnaryUnaryMultiCallable[_prefill_pb2.CheckRequest, _prefill_pb2.CheckResponse]  # type: ignore[assignment]
     """A dry run: every rule, against this service's model and limits. It contacts no encoder and
     runs no model. A refusal is the same error that Generate would give.
@@ -70,7 +70,7 @@ class PrefillServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _prefill_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_prefill_pb2.GenerateResponse], _abc.AsyncIterator[_prefill_pb2.GenerateResponse]]:
-        """It leaves the leases to the caller. They are not needed once the first message has come."""
+        """It leaves the leases to the caller. Once the first message has come, no answer needs them."""
 
     @_abc_1.abstractmethod
     def Check(

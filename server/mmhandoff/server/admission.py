@@ -18,7 +18,6 @@ from mmhandoff.core.errors import (
 from mmhandoff.core.handoff import FEATURES, MAJOR, MINOR
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import ModelIdentity
-from mmhandoff.core.rules import header
 from mmhandoff.server.settings import ServiceSettings
 from mmhandoff.v1 import info_pb2, model_pb2
 
@@ -74,13 +73,21 @@ def require_fit(num_tokens: int, max_tokens: int, qualifier: str = "") -> None:
         )
 
 
-def require_features(names: Iterable[str]) -> None:
-    for broken in header.features(names, "request", "required_features"):
-        raise InvalidHandoffError(broken.rule, broken.message, broken.field)
+def require_features(names: Iterable[str], info: info_pb2.ServiceInfo) -> None:
+    if lacking := [name for name in dict.fromkeys(names) if name not in info.features]:
+        message = (
+            f"the request requires {', '.join(map(repr, lacking))}, which {info.software} "
+            f"lacks with the engine {info.engine!r} and this model"
+        )
+        raise InvalidHandoffError("version.feature_unsupported", message, "required_features")
 
 
 def service_info(
-    settings: ServiceSettings, model: ModelIdentity, transports: list[str], **own_limits: int
+    settings: ServiceSettings,
+    model: ModelIdentity,
+    transports: list[str],
+    features: Iterable[str],
+    **own_limits: int,
 ) -> info_pb2.ServiceInfo:
     limits = asdict(settings.limits) | {
         "max_requests": settings.max_requests,
@@ -89,7 +96,7 @@ def service_info(
     return info_pb2.ServiceInfo(
         major=MAJOR,
         minor=MINOR,
-        features=FEATURES,
+        features=[*FEATURES, *features],
         software=f"mmhandoff {version('mmhandoff')}",
         engine=settings.engine,
         model=wire.write(model, model_pb2.ModelIdentity),

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mmhandoff.client.request import read_sampling
+from mmhandoff.client.sampling import read_sampling
 from mmhandoff.core.errors import InvalidRequestError
 
 CARD = Path(__file__).with_name("card")

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from mmhandoff.adapters.interface import Expansion, Turn, expansions_in
+from mmhandoff.adapters.interface import Expansion, TemplateInputs, Turn, expansions_in
 from mmhandoff.adapters.models.families import Family
+from mmhandoff.adapters.models.template import ChatTemplate
 from mmhandoff.core.errors import InternalError, InvalidRequestError
 
 Spliced = tuple[str, list[tuple[int, int]]]  # the text, and the characters of each item in it
@@ -34,6 +34,7 @@ class Prompt:
 class PromptWriter:
     def __init__(self, processor: Any, family: Family) -> None:
         self._processor = processor
+        self._template = ChatTemplate(processor)
         tokenizer = processor.tokenizer
         placeholders = (processor.image_token, processor.video_token)
         # Not every checkpoint flags these as special.
@@ -46,16 +47,18 @@ class PromptWriter:
         }
         self._control_ids = np.array(list(controls.values()))
         self._controls = _any_of(list(controls))
-        self._reserved = _any_of([*controls, *placeholders])
+        reserved = [*controls, *placeholders]
+        self._reserved, self._longest = _any_of(reserved), max(map(len, reserved))
+        self._beginnings = {token[:stop] for token in reserved for stop in range(1, len(token))}
         self._as_characters = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._as_characters.add_special_tokens(list(controls))
         self._as_characters.encode_special_tokens = True
 
-    def write(self, turns: Sequence[Turn]) -> Prompt:
+    def write(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Prompt:
         items = expansions_in(turns)
         # Set between the characters of a typed control token, so that nothing recognises it.
         guard = secrets.token_hex(16)
-        text, replaced = self._expand(self._render(turns, guard), items)
+        text, replaced = self._expand(self._render(turns, inputs, guard), items)
         token_ids = np.array(self._tokenise(text, guard), np.int64)
 
         starts = np.array([match.start() for match in self._controls.finditer(text)])
@@ -68,26 +71,44 @@ class PromptWriter:
         spans = (np.searchsorted(starts, span) for span in replaced)
         return Prompt(token_ids, [indices[first:stop] for first, stop in spans])
 
-    def _render(self, turns: Sequence[Turn], guard: str) -> str:
-        messages = [{"role": turn.role, "content": self._content(turn, guard)} for turn in turns]
+    def _render(self, turns: Sequence[Turn], inputs: TemplateInputs, guard: str) -> str:
+        messages = [
+            {"role": turn.role, "content": self._content(turn, guard)}
+            | self._guarded(turn.extras, guard)
+            for turn in turns
+        ]
+        tools, arguments = self._guarded([inputs.tools, inputs.arguments], guard)
         try:
-            rendered: str = self._processor.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+            rendered = self._template.render(
+                messages, replace(inputs, tools=tools, arguments=arguments)
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            message = f"the model's chat template refuses these messages: {error}"
-            raise InvalidRequestError("request.template_refused", message, "messages") from None
+        except InvalidRequestError as error:  # it may quote the text
+            message = error.message.replace(guard, "")[:400]
+            raise InvalidRequestError(error.rule, message, error.field) from None
         # As the processor does, unless the template has already begun the prompt.
         tokenizer = self._processor.tokenizer
         start = tokenizer.decode(tokenizer.encode(""))
         return rendered if rendered.startswith(start) else start + rendered
 
-    def _content(self, turn: Turn, guard: str) -> str | list[dict[str, str]]:
-        def guarded(text: str) -> str:
-            return self._reserved.sub(lambda match: guard.join(match[0]), text)
+    def _guarded(self, value: Any, guard: str) -> Any:
+        """Every string in a JSON value, keys included."""
+        if isinstance(value, Mapping):
+            return dict(self._guarded(list(value.items()), guard))
+        if isinstance(value, list | tuple):
+            return [self._guarded(each, guard) for each in value]
+        if not isinstance(value, str):
+            return value
+        # The template could finish a token that the string begins, as with name + ">".
+        end = len(value.rstrip())
+        for start in reversed(range(max(0, end - self._longest), end)):
+            if value[start:end] in self._beginnings:
+                value = value[: start + 1] + guard + value[start + 1 :]
+                break
+        return self._reserved.sub(lambda match: guard.join(match[0]), value)
 
+    def _content(self, turn: Turn, guard: str) -> Any:
         if isinstance(turn.content, str):
-            return guarded(turn.content)
+            return self._guarded(turn.content, guard)
         content = []
         for is_text, run in groupby(turn.content, key=lambda part: isinstance(part, str)):
             parts: list[Any] = list(run)
@@ -96,8 +117,8 @@ class PromptWriter:
                 continue
             # A template joins text parts, so a control token could be typed across two.
             if self._reserved.search(joined := "".join(parts)):
-                parts = [guarded(joined)]
-            content += [{"type": "text", "text": part} for part in parts]
+                parts = [joined]
+            content += [{"type": "text", "text": self._guarded(part, guard)} for part in parts]
         return content
 
     def _expand(self, text: str, items: Sequence[Expansion]) -> Spliced:

@@ -13,6 +13,7 @@ from mmhandoff.adapters.interface import (
     Media,
     Options,
     SampledVideo,
+    TemplateInputs,
     Turn,
     expansions_in,
 )
@@ -56,7 +57,10 @@ class TransformersEncoder:
         return expansion, map(to_numpy, self._tower.run(self._model, inputs, grid))
 
     def lay_out(self, turns: Sequence[Turn]) -> Handoff:
-        prompt = self._writer.write(turns)
+        return self.lay_out_chat(turns, TemplateInputs())
+
+    def lay_out_chat(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Handoff:
+        prompt = self._writer.write(turns, inputs)
         return layout.describe(self._checkpoint, self._model, prompt, expansions_in(turns))
 
     def _process_video(self, media: Media, given: Options) -> tuple[Any, dict[str, Any]]:

@@ -16,6 +16,7 @@ from mmhandoff.adapters.interface import (
     Media,
     Options,
     SampledVideo,
+    TemplateInputs,
     Turn,
     expansions_in,
 )
@@ -71,7 +72,10 @@ class TrtllmEncoder:
         return replace(processed.expansions[0], text=text), self._rows(processed)
 
     def lay_out(self, turns: Sequence[Turn]) -> Handoff:
-        prompt = self._writer.write(turns)
+        return self.lay_out_chat(turns, TemplateInputs())
+
+    def lay_out_chat(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Handoff:
+        prompt = self._writer.write(turns, inputs)
         items = layout.items_of(self._checkpoint, prompt, expansions_in(turns))
         token_ids = tuple(prompt.token_ids.tolist())
         return with_implied_positions(Handoff(model=self.model, token_ids=token_ids, items=items))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import FEATURES, MAJOR, Handoff, Version
@@ -27,13 +27,9 @@ def version(version: Version) -> Iterator[Violation]:
             f"the handoff is of major version {version.major}, but this release reads {MAJOR}",
             "version.major",
         )
-    yield from features(version.required_features, "handoff", "version.required_features")
-
-
-def features(required: Iterable[str], whose: str, field: str) -> Iterator[Violation]:
-    if unknown := [name for name in required if name not in FEATURES]:
-        message = f"the {whose} requires {', '.join(map(repr, unknown))}, which this release lacks"
-        yield Violation("version.feature_unsupported", message, field)
+    if unknown := [name for name in version.required_features if name not in FEATURES]:
+        message = f"the handoff requires {', '.join(map(repr, unknown))}, which this release lacks"
+        yield Violation("version.feature_unsupported", message, "version.required_features")
 
 
 def identity(model: ModelIdentity) -> Iterator[Violation]:

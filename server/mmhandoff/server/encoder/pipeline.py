@@ -8,9 +8,18 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
-from mmhandoff.adapters.interface import Encoder, Expansion, Media, Options, SampledVideo, Turn
+from mmhandoff.adapters.interface import (
+    Encoder,
+    Expansion,
+    Media,
+    Options,
+    RendersWholeChats,
+    SampledVideo,
+    TemplateInputs,
+    Turn,
+)
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     InternalError,
@@ -152,12 +161,15 @@ class Pipeline:
             return part if isinstance(part, str) else next(expansions)
 
         turns = [
-            Turn(role, content if isinstance(content, str) else tuple(map(expand, content)))
-            for role, content in conversation.turns
+            Turn(role, content if isinstance(content, str) else tuple(map(expand, content)), extras)
+            for role, content, extras in conversation.turns
         ]
-        layout = await asyncio.get_running_loop().run_in_executor(
-            self.context.media_thread, self.backend.lay_out, turns
-        )
+        lay_out = partial(self.backend.lay_out, turns)
+        if conversation.inputs != TemplateInputs():  # only a back end that declares so gets here
+            whole = cast(RendersWholeChats, self.backend)
+            lay_out = partial(whole.lay_out_chat, turns, conversation.inputs)
+        loop = asyncio.get_running_loop()
+        layout = await loop.run_in_executor(self.context.media_thread, lay_out)
         num_dropped = sum(item.num_pads for item in layout.items) - sum(map(self._num_kept, items))
         require_fit(len(layout.token_ids) - num_dropped, self.max_tokens)
         return layout

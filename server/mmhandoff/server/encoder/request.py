@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from mmhandoff.adapters.interface import Options, SampledVideo
+from mmhandoff.adapters.interface import Options, SampledVideo, TemplateInputs
 from mmhandoff.core.errors import DeadlineExceededError, InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.server.admission import require_fit
+from mmhandoff.server.encoder import template_inputs
 from mmhandoff.v1 import chat_pb2, encoder_pb2
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
@@ -40,7 +39,8 @@ class MediaPart:
 
 @dataclass(frozen=True)
 class Conversation:
-    turns: list[tuple[str, str | list[str | MediaPart]]]
+    turns: list[tuple[str, str | list[str | MediaPart], Options]]  # as in `Turn`
+    inputs: TemplateInputs
     media: list[MediaPart]  # in prompt order
     options: Options
     pruning_rate: float
@@ -53,8 +53,13 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
     if not 0 <= chat.video_pruning_rate < 1:
         problem = f"is {chat.video_pruning_rate} but must be at least 0 and below 1"
         raise _invalid("video_pruning_rate", problem)
-    turns: list[tuple[str, str | list[str | MediaPart]]] = []
-    everything: list[str | MediaPart] = []
+    # First, so that JSON which cannot fit is never parsed.
+    characters = sum(map(_characters, chat.messages)) + len(chat.tools_json)
+    characters += len(chat.template_arguments_json)
+    least = len(chat.messages) + characters // _MAX_CHARACTERS_PER_TOKEN
+    require_fit(least, max_tokens, "at least ")
+    turns: list[tuple[str, str | list[str | MediaPart], Options]] = []
+    media: list[MediaPart] = []
     for index, message in enumerate(chat.messages):
         at = f"messages[{index}]"
         if message.role not in _ROLES:
@@ -62,19 +67,24 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
         parts = [_part(part, f"{at}.content[{n}]") for n, part in enumerate(message.parts)]
         if parts and message.HasField("text"):
             raise _invalid(at, "has both text and parts")
-        turns.append((_ROLES[message.role], parts or message.text))
-        everything += parts or [message.text]
+        extras = template_inputs.of_message(message, at)
+        turns.append((_ROLES[message.role], parts or message.text, extras))
+        media += [part for part in parts if isinstance(part, MediaPart)]
 
-    media = [part for part in everything if isinstance(part, MediaPart)]
     limits.enforce("items", len(media), "media items", "messages")
     limits.enforce("media_bytes", sum(part.upload_bytes for part in media), "bytes of media")
     for part in media:
         if isinstance(part.wire, chat_pb2.SampledFrames):
             _check_frames(part.wire, part.field, limits)
-    characters = sum(len(part) for part in everything if isinstance(part, str))
-    require_fit(len(turns) + characters // _MAX_CHARACTERS_PER_TOKEN, max_tokens, "at least ")
-    options = _options(chat.processor_options_json)
-    return Conversation(turns, media, options, chat.video_pruning_rate, chat.cache_salt)
+    options = template_inputs.json_object(chat.processor_options_json, "mm_processor_kwargs")
+    inputs = template_inputs.of_chat(chat)
+    return Conversation(turns, inputs, media, options, chat.video_pruning_rate, chat.cache_salt)
+
+
+def _characters(message: chat_pb2.ChatMessage) -> int:
+    texts = [message.text, message.name, message.tool_call_id, message.reasoning_content]
+    texts += [part.text for part in message.parts]
+    return sum(map(len, texts)) + sum(call.ByteSize() for call in message.tool_calls)
 
 
 def _part(part: chat_pb2.Part, field: str) -> str | MediaPart:
@@ -85,16 +95,6 @@ def _part(part: chat_pb2.Part, field: str) -> str | MediaPart:
         message = f"{field} is of a kind that this encoder does not know"
         raise InvalidRequestError("request.unsupported", message, field)
     return MediaPart(field, "image" if kind == "image" else "video", getattr(part, kind))
-
-
-def _options(text: str) -> Options:
-    try:
-        options: Any = json.loads(text or "{}")
-    except (ValueError, RecursionError) as error:
-        raise _invalid("mm_processor_kwargs", f"is not JSON ({error})") from None
-    if not isinstance(options, dict):
-        raise _invalid("mm_processor_kwargs", "is not a JSON object")
-    return options
 
 
 async def read_uploads(

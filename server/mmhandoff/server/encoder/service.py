@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, asynccontextmanager
 
-from mmhandoff.adapters.interface import Encoder
-from mmhandoff.core import wire
+from mmhandoff.adapters.interface import Encoder, RendersWholeChats
+from mmhandoff.core import features, wire
 from mmhandoff.core.errors import InvalidHandoffError, InvalidRequestError
 from mmhandoff.rpc.address import join_address, socket_path, split_address
 from mmhandoff.server.admission import Admission, require_features, service_info
@@ -86,6 +86,7 @@ class EncoderService:
             settings,
             backend.model,
             list(self._senders),
+            features.OF_ENCODERS if isinstance(backend, RendersWholeChats) else (),
             max_prompt_tokens=self._pipeline.max_tokens,
         )
 
@@ -107,7 +108,8 @@ class EncoderService:
         with self.admission.admit():
             if not first.HasField("chat"):
                 raise InvalidRequestError("request.invalid", "the stream must begin with a chat")
-            require_features(first.chat.required_features)
+            required = [*first.chat.required_features, *features.of_chat(first.chat)]
+            require_features(required, self._info)
             conversation = read_chat(first.chat, self._limits, pipeline.max_tokens)
             options = pipeline.options_for(conversation)
             uploads = await read_uploads(

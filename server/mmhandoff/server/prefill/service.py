@@ -8,7 +8,7 @@ from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 
 from mmhandoff.adapters.interface import Engine, ReadsDeviceRows
-from mmhandoff.core import wire
+from mmhandoff.core import features, wire
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
@@ -62,7 +62,7 @@ class PrefillService:
         limits = {"max_prompt_tokens": self._max_tokens}
         if chunk_tokens := getattr(engine, "chunk_tokens", None):
             limits["chunk_tokens"] = chunk_tokens
-        self._info = service_info(settings, engine.model, transports, **limits)
+        self._info = service_info(settings, engine.model, transports, (), **limits)
 
     def is_idle(self) -> bool:
         return not self.admission.in_progress
@@ -82,8 +82,9 @@ class PrefillService:
     ) -> AsyncGenerator[prefill_pb2.GenerateResponse, None]:
         with self.admission.admit():
             watch = Stopwatch()
-            require_features(request.required_features)
             sampling = Sampling.from_proto(request.sampling)
+            required = [*request.required_features, *features.of_sampling(sampling)]
+            require_features(required, self._info)
             checked = await asyncio.to_thread(self._checked, request.handoff)
             room = self._engine.context_tokens - checked.num_tokens
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))

@@ -1,0 +1,51 @@
+"""What a request can ask that an older peer, or a simpler back end, would silently ignore.
+
+A feature has the name of the field in a chat body, so that a refusal names what the caller wrote.
+A request requires only those that it uses. Sender and receiver both work them out here.
+"""
+
+from __future__ import annotations
+
+from mmhandoff.core.sampling import Sampling
+from mmhandoff.v1 import chat_pb2
+
+OF_ENCODERS = (
+    "tools",
+    "reasoning_content",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "add_generation_prompt",
+)
+OF_ENGINES = (
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "min_p",
+    "logit_bias",
+    "stop_token_ids",
+    "ignore_eos",
+    "min_tokens",
+    "top_logprobs",
+    "response_format",
+)
+OF_PREFILL = ("n", "skip_special_tokens", "parse_response")  # the service's own work
+
+_SAMPLING_FIELDS = {"response_format": "json_schema", "skip_special_tokens": "keep_special_tokens"}
+
+
+def of_chat(chat: chat_pb2.Chat) -> list[str]:
+    """Not `name` or `tool_call_id`: 0.1.0 took both, so its encoders must go on taking them."""
+    used = {
+        "tools": chat.tools_json or any(message.tool_calls for message in chat.messages),
+        "reasoning_content": any(message.reasoning_content for message in chat.messages),
+        "chat_template_kwargs": chat.template_arguments_json,
+        "continue_final_message": chat.continue_final_message,
+        "add_generation_prompt": chat.omit_generation_prompt,
+    }
+    return [name for name in OF_ENCODERS if used[name]]
+
+
+def of_sampling(sampling: Sampling) -> list[str]:
+    given, defaults = vars(sampling), vars(Sampling())
+    fields = {name: _SAMPLING_FIELDS.get(name, name) for name in (*OF_ENGINES, *OF_PREFILL)}
+    return [name for name, field in fields.items() if given[field] != defaults[field]]

@@ -1,0 +1,102 @@
+"""What every HTTP front must do for the official client, on a tiny model with a real template."""
+
+import asyncio
+import base64
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import openai
+
+from tests.support.chats import ask, image, turn
+from tests.support.oracle import TOLERANCE
+
+# Every value is from a short list, so that a random model comes to the end.
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Zürich", "Oslo"]}, "metric": {"type": "boolean"}},
+    "required": ["city", "metric"],
+    "additionalProperties": False,
+}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "weather", "description": "Today's weather.", "parameters": SCHEMA},
+}
+
+
+def with_data_urls(value):
+    """The same request, with each file's content in place of its path."""
+    if isinstance(value, list):
+        return [with_data_urls(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if (url := value.get("url")) and ":" not in url:
+        kind = "video/mp4" if url.endswith(".mp4") else "image/png"
+        return {"url": f"data:{kind};base64,{base64.b64encode(Path(url).read_bytes()).decode()}"}
+    return {name: with_data_urls(each) for name, each in value.items()}
+
+
+@dataclass
+class Front:
+    client: openai.AsyncOpenAI
+    model: str
+    reports_ids: bool = True  # given `return_token_ids`; otherwise each log-prob has its id
+
+    async def create(self, request, **options):
+        body = with_data_urls(request)
+        messages = body.pop("messages")
+        return await self.client.chat.completions.create(
+            model=self.model, messages=messages, extra_body=body, **options
+        )
+
+    async def differences(self, request, oracle):
+        """The names of what differs from the greedy answer of one process."""
+        asked = request | {"temperature": 0}
+        if self.reports_ids:
+            asked["return_token_ids"] = True
+        answer, expected = await self.create(asked, logprobs=True), oracle.answer(request)
+        [choice] = answer.choices
+        tokens = choice.logprobs.content
+        token_ids = choice.token_ids if self.reports_ids else [each.token_id for each in tokens]
+        agreement = {
+            "prompt": not self.reports_ids or answer.prompt_token_ids == expected.prompt,
+            "prompt_tokens": answer.usage.prompt_tokens == len(expected.prompt),
+            "token_ids": token_ids == expected.token_ids,
+            "logprobs": len(tokens) == len(expected.logprobs)
+            and np.allclose([each.logprob for each in tokens], expected.logprobs, 0, TOLERANCE),
+        }
+        return [name for name, agrees in agreement.items() if not agrees]
+
+    async def check_tool_round_trip(self, files, oracle):
+        """The model's own call goes back to it as the client gave it, with a result."""
+        request = ask(image(files.picture()), "What is the weather here?", tools=[WEATHER])
+        forced = {"type": "function", "function": {"name": "weather"}}
+        first = await self.create(request | {"max_tokens": 200}, tool_choice=forced, temperature=0)
+        message = first.choices[0].message
+        [call] = message.tool_calls
+        assert call.function.name == "weather"
+        jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+
+        result = turn("tool", "Snow, as in", image(files.picture(1))) | {"tool_call_id": call.id}
+        request["messages"] += [message.model_dump(), result]
+        assert await self.differences(request, oracle) == []
+
+    async def check_schema(self, files):
+        form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
+        request = ask(image(files.picture()), "Where is this?", max_tokens=200)
+        [choice] = (await self.create(request, response_format=form, temperature=0)).choices
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+    async def disconnect(self, request, moment):
+        """Hang up when `moment()` returns, or else at the first chunk of a streamed answer."""
+        if moment is None:
+            async with await self.create(request, stream=True) as stream:
+                await anext(stream)
+            return
+        call = asyncio.create_task(self.create(request))
+        await moment()
+        assert call.cancel(), "the answer ended before the caller could leave"
+        await asyncio.wait([call])
