@@ -37,7 +37,8 @@ def render_checked(checked: CheckedHandoff, target: Target, params: Any) -> tupl
 
     handoff = checked.handoff
     if not handoff.leases:
-        return engine_input(checked, target, [item.rows.array() for item in handoff.items]), params
+        rows = [item.rows.array() for item in handoff.items]
+        return engine_input(checked, target, rows, params.max_tokens), params
     if not target.has_connector:
         raise errors.InvalidRequestError(
             "engine.connector_needed",
@@ -47,7 +48,7 @@ def render_checked(checked: CheckedHandoff, target: Target, params: Any) -> tupl
     params = params.clone()
     order = {"ticket": uuid.uuid4().hex, "handoff": to_json(handoff)}
     params.extra_args = {**(params.extra_args or {}), "ec_transfer_params": {PARAMS_KEY: order}}
-    return engine_input(checked, target, None), params
+    return engine_input(checked, target, None, params.max_tokens), params
 
 
 async def generate(
@@ -81,16 +82,30 @@ async def generate(
 
 async def ask_workers(llm: Any, target: Target, params: Any, method: str) -> Any:
     """The first answer that a worker has about a request's fetch, or None."""
-    order = ((params.extra_args or {}).get("ec_transfer_params") or {}).get(PARAMS_KEY)
-    if not (order and target.has_worker_extension):
+    ticket = _ticket(target, params)
+    return ticket and await _first_answer(llm, method, ticket)
+
+
+async def fetch_failure(llm: Any, ticket: str) -> errors.MMHandoffError | None:
+    if not (found := await _first_answer(llm, "mmhandoff_failure", ticket)):
         return None
-    return next(filter(None, await llm.collective_rpc(method, args=(order["ticket"],))), None)
+    kind, *details = found
+    error: errors.MMHandoffError = getattr(errors, kind)(*details)
+    return error
+
+
+def _ticket(target: Target, params: Any) -> str | None:
+    """None if there is no fetch, or no way to ask about it."""
+    order = ((params.extra_args or {}).get("ec_transfer_params") or {}).get(PARAMS_KEY)
+    return order["ticket"] if order and target.has_worker_extension else None
+
+
+async def _first_answer(llm: Any, method: str, ticket: str) -> Any:
+    return next(filter(None, await llm.collective_rpc(method, args=(ticket,))), None)
 
 
 async def _cause(llm: Any, target: Target, params: Any) -> errors.MMHandoffError:
     """vLLM tells only that a request failed."""
-    if found := await ask_workers(llm, target, params, "mmhandoff_failure"):
-        kind, *details = found
-        error: errors.MMHandoffError = getattr(errors, kind)(*details)
+    if (ticket := _ticket(target, params)) and (error := await fetch_failure(llm, ticket)):
         return error
     return errors.InternalError("engine.request_failed", "vLLM failed the request; see its log")

@@ -2,10 +2,14 @@
 
 The scheduler holds a request back until every worker has confirmed its leases and has all of its
 rows. So no step can lack rows, and nothing is read from a cache under a key that is only claimed.
+
+An order says what to fetch. It has a `handoff`, and a `ticket` by which to ask how that went. With
+`num_requests`, the workers release the leases once so many requests have been given the rows.
 """
 
 from __future__ import annotations
 
+import json
 import logging
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -20,9 +24,10 @@ from vllm.distributed.ec_transfer.ec_connector import base
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.vllm.calls import PARAMS_KEY
 from mmhandoff.adapters.vllm.fetcher import Fetcher, Holding
+from mmhandoff.adapters.vllm.plugin import ORDER
+from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.core.errors import MMHandoffError
 from mmhandoff.core.tensor import Array
-from mmhandoff.transport.intake import IntakeSettings
 
 _log = logging.getLogger("mmhandoff.vllm")
 _REMEMBERED = 1024
@@ -34,6 +39,7 @@ class Orders(base.ECConnectorMetadata):  # type: ignore[misc]
 
     fetch: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     load: list[str] = field(default_factory=list)
+    release: list[int] = field(default_factory=list)
     drop: list[int] = field(default_factory=list)
 
 
@@ -49,8 +55,12 @@ class Reports(base.ECConnectorWorkerMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Fetch:
-    request_id: str
+    """The choices of one HTTP request share one, and so one copy of the rows."""
+
+    order: Mapping[str, Any]
     num_awaited: int  # workers
+    request_ids: set[str] = field(default_factory=set)  # those that have not ended
+    num_requests: int = 0  # ever
     identifiers: list[str] | None = None  # once every worker has them
 
 
@@ -60,10 +70,13 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any) -> None:
         super().__init__(vllm_config, role)
         parallel = vllm_config.parallel_config
+        settings = Settings.of(vllm_config.ec_transfer_config)
+        self._is_behind_http = bool(settings.encoder)
         # Only the first pipeline stage embeds.
         self._num_workers = parallel.world_size // parallel.pipeline_parallel_size
         self._serials = count()
         self._serial_of: dict[str, int] = {}
+        self._shared: dict[str, int] = {}  # serials by ticket
         self._fetches: dict[int, _Fetch] = {}
         self._holders: Counter[str] = Counter()
         self._failed: set[str] = set()
@@ -75,18 +88,23 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self.failures: deque[tuple[object, list[str]]] = deque(maxlen=_REMEMBERED)
         self.waits: deque[tuple[object, Mapping[str, float]]] = deque(maxlen=_REMEMBERED)
         if role == base.ECConnectorRole.WORKER:
-            settings = vllm_config.ec_transfer_config.ec_connector_extra_config
-            self._fetcher = Fetcher(IntakeSettings(**settings))
+            self._fetcher = Fetcher(settings.intake)
 
     # In the scheduler
 
     def on_new_request(self, request: Any) -> None:
-        params = request.ec_transfer_params
-        order = params.get(PARAMS_KEY) if isinstance(params, Mapping) else None
-        if isinstance(order, Mapping):
-            serial = self._serial_of[request.request_id] = next(self._serials)
-            self._fetches[serial] = _Fetch(request.request_id, self._num_workers)
+        if not isinstance(order := self._order_of(request), Mapping):
+            return
+        serial = next(self._serials)
+        if self._is_behind_http:
+            serial = self._shared.setdefault(order["ticket"], serial)
+        if serial not in self._fetches:
+            self._fetches[serial] = _Fetch(order, self._num_workers)
             self._orders.fetch[serial] = order
+        self._serial_of[request.request_id] = serial
+        self._fetches[serial].request_ids.add(request.request_id)
+        self._fetches[serial].num_requests += 1
+        self._release_if_served(serial)
 
     def ensure_cache_available(self, request: Any, num_computed_tokens: int) -> bool:
         serial = self._serial_of.get(request.request_id)
@@ -109,12 +127,14 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
             if (fetch := self._fetches.get(serial)) is None:  # aborted meanwhile
                 continue
             if identifiers is None:
-                self._failed.add(fetch.request_id)
+                self._failed |= fetch.request_ids
+                self._stop_sharing(serial)
                 continue
             fetch.num_awaited -= 1
             if not fetch.num_awaited:
                 fetch.identifiers = identifiers
                 self._holders.update(identifiers)
+                self._release_if_served(serial)
 
     def take_unavailable_requests(self) -> set[str]:
         failed, self._failed = self._failed, set()
@@ -122,13 +142,35 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
 
     def request_finished(self, request: Any) -> tuple[bool, None]:
         if (serial := self._serial_of.pop(request.request_id, None)) is not None:
-            self._holders -= Counter(self._fetches.pop(serial).identifiers)
             self._failed.discard(request.request_id)
-            self._orders.drop.append(serial)
+            self._fetches[serial].request_ids.remove(request.request_id)
+            if not self._fetches[serial].request_ids:
+                self._stop_sharing(serial)
+                self._holders -= Counter(self._fetches.pop(serial).identifiers)
+                self._orders.drop.append(serial)
         return False, None
 
     def has_pending_push_work(self) -> bool:
         return bool(self._orders.drop)
+
+    def _order_of(self, request: Any) -> object:
+        if not self._is_behind_http:
+            params = request.ec_transfer_params
+            return params.get(PARAMS_KEY) if isinstance(params, Mapping) else None
+        # Any HTTP caller can set those parameters, but only the renderer writes an item's fields.
+        first = request.mm_features[0].data if request.mm_features else None
+        return json.loads(first[ORDER].data.numpy().tobytes()) if first and ORDER in first else None
+
+    def _release_if_served(self, serial: int) -> None:
+        fetch = self._fetches[serial]
+        if fetch.identifiers and fetch.num_requests == fetch.order.get("num_requests"):
+            self._orders.release.append(serial)
+
+    def _stop_sharing(self, serial: int) -> None:
+        if self._is_behind_http:
+            ticket = self._fetches[serial].order["ticket"]
+            if self._shared.get(ticket) == serial:
+                del self._shared[ticket]
 
     # In a worker
 
@@ -141,6 +183,8 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         for serial, order in orders.fetch.items():
             self._holdings[serial] = self._fetcher.hold(order.get("handoff", {}))
             self._unreported[serial] = order.get("ticket")
+        for serial in orders.release:
+            self._fetcher.release(self._holdings[serial].fetched.result().leases)
         for serial in orders.drop:
             self._holdings.pop(serial).task.cancel()
             self._unreported.pop(serial, None)
@@ -151,7 +195,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         for serial in [each for each in self._unreported if self._holdings[each].fetched.done()]:
             ticket = self._unreported.pop(serial)
             try:
-                self._arrived[serial], waits = self._holdings[serial].fetched.result()
+                self._arrived[serial], waits, _ = self._holdings[serial].fetched.result()
                 self.waits.append((ticket, waits))
                 entries.append((serial, list(self._arrived[serial])))
             except MMHandoffError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -17,20 +17,25 @@ from mmhandoff.core.checked import check
 from mmhandoff.core.envelope import from_json
 from mmhandoff.core.errors import InternalError, MMHandoffError
 from mmhandoff.core.limits import Limits
-from mmhandoff.core.tensor import Array
+from mmhandoff.core.tensor import Array, Lease
+from mmhandoff.rpc.metadata import outgoing
+from mmhandoff.rpc.status import typed_errors
 from mmhandoff.transport.arena import Arena, Slot
 from mmhandoff.transport.intake import IntakeSettings, open_intake
 from mmhandoff.transport.reader import RowReader
 from mmhandoff.transport.threads import run_to_end
+from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 
 _log = logging.getLogger("mmhandoff.vllm")
-# The operator's limits were enforced when the request was rendered, and may be above the defaults.
-_NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_depth": 256})
+_RELEASE_SECONDS = 5.0
+# For a handoff that has met the operator's limits already. They may be above the defaults.
+NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_depth": 256})
 
 
 class Fetched(NamedTuple):
     rows: dict[str, Array]  # by identifier
     waits: Mapping[str, float]  # as a reader counts them
+    leases: Sequence[Lease]
 
 
 class Holding(NamedTuple):
@@ -56,11 +61,26 @@ class Fetcher:
         task = asyncio.run_coroutine_threadsafe(self._hold(envelope, fetched), self._loop)
         return Holding(fetched, task)
 
+    def release(self, leases: Sequence[Lease]) -> None:
+        """They are all at one encoder. Nothing waits for it."""
+        asyncio.run_coroutine_threadsafe(self._release(leases), self._loop)
+
     def close(self) -> None:
         async def stop() -> None:
             self._resources.close()
 
         asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
+
+    async def _release(self, leases: Sequence[Lease]) -> None:
+        address = leases[0].address
+        request = encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in leases])
+        stub: Any = encoder_pb2_grpc.EncoderServiceStub(self._intake.channel_for(address))
+        try:
+            with typed_errors(f"the encoder at {address}"):
+                metadata = outgoing(self._intake.token)
+                await stub.Release(request, timeout=_RELEASE_SECONDS, metadata=metadata)
+        except MMHandoffError as error:
+            _log.warning("a lease will be held to its request's end: %s", error)
 
     async def _hold(self, envelope: Mapping[str, Any], fetched: Future[Fetched]) -> None:
         """Rows are kept to the request's end, since a preemption needs them after their lease."""
@@ -76,7 +96,7 @@ class Fetcher:
                 await self._never.wait()
 
     async def _fetch(self, envelope: Mapping[str, Any], held: ExitStack) -> Fetched:
-        checked = await asyncio.to_thread(lambda: check(from_json(envelope), limits=_NO_LIMITS))
+        checked = await asyncio.to_thread(lambda: check(from_json(envelope), limits=NO_LIMITS))
         # They are worked out here, so that a request cannot file rows under a name of its choice.
         names = [key.hex() for key in await asyncio.to_thread(item_hashes, checked)]
         handles = [item.rows for item in checked.handoff.items]
@@ -98,4 +118,4 @@ class Fetcher:
 
             await run_to_end(copy)
             reader.verify()
-        return Fetched(dict(zip(names, copies, strict=True)), reader.waits)
+        return Fetched(dict(zip(names, copies, strict=True)), reader.waits, checked.handoff.leases)

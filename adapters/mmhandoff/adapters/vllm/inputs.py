@@ -6,12 +6,15 @@ whatever the rules cannot know about an engine is refused here.
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoConfig
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
@@ -24,8 +27,9 @@ from vllm.multimodal.inputs import (
 )
 
 from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.families import family_of
 from mmhandoff.adapters.models.placement import extent, item_hashes, positions_through_next
-from mmhandoff.adapters.vllm.plugin import POSITIONS, ROWS
+from mmhandoff.adapters.vllm.plugin import ORDER, POSITIONS, ROWS
 from mmhandoff.adapters.vllm.target import Target
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InvalidHandoffError, LimitExceededError
@@ -33,8 +37,18 @@ from mmhandoff.core.handoff import Item
 from mmhandoff.core.tensor import Array
 
 
-def engine_input(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | None) -> Any:
-    """`rows` has each item's tensor, and is copied. With None, the connector must bring them."""
+def engine_input(
+    checked: CheckedHandoff,
+    target: Target,
+    rows: Sequence[Array] | None,
+    max_tokens: int | None = None,
+    order: Mapping[str, Any] | None = None,
+) -> Any:
+    """`rows` has each item's tensor, and is copied. With None, the connector must bring them.
+
+    An `order` for the connector rides in the first item. With no `max_tokens`, the answer may run
+    to the end of the context.
+    """
     _require_fit(checked, target)
     handoff = checked.handoff
     token_ids, salt = list(handoff.token_ids), handoff.cache_salt or None
@@ -43,10 +57,15 @@ def engine_input(checked: CheckedHandoff, target: Target, rows: Sequence[Array] 
 
     features = _features(checked, target)
     positions = positions_through_next(checked)
+    if handoff.mrope:
+        _require_in_table(positions, target, max_tokens)
     if target.stock_model is not None:
         _require_same_positions(target.stock_model, token_ids, features, positions)
     elif handoff.mrope:
         features[0].data[POSITIONS] = _metadata(torch.from_numpy(positions))
+    if order is not None:
+        text = bytearray(json.dumps(order).encode())
+        features[0].data[ORDER] = _metadata(torch.frombuffer(text, dtype=torch.uint8))
     for feature, own in zip(features, rows or (), strict=rows is not None):
         tensor = to_torch(own.copy())
         if target.stock_model is None:
@@ -95,6 +114,32 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
             )
 
 
+def _require_in_table(positions: Array, target: Target, max_tokens: int | None) -> None:
+    """Pruned rows keep their positions, which can then outrun the count of tokens.
+
+    A position past vLLM's rotary table kills it on a CPU, and reads other memory on a GPU.
+    """
+    size = max(_table_size(target.model.name, target.model.family), target.context_tokens)
+    room = target.context_tokens - (positions.shape[1] - 1)
+    # The last token of an answer is not fed back, so it needs no position.
+    most = 0 if positions[:, :-1].max() >= size else size - int(positions[0, -1]) + 1
+    if min(max_tokens or room, room) > most:
+        remedy = f"set max_tokens to {most} or less" if most else "shorten it"
+        raise LimitExceededError(
+            "limit.positions",
+            f"the prompt reaches position {positions[:, :-1].max()}, and with its answer would "
+            f"pass the {size} positions that vLLM has for this model; {remedy}",
+            "mrope.positions",
+        )
+
+
+@cache
+def _table_size(folder: str, model_type: str) -> int:
+    """Before any scaling. vLLM leaves room to spare only for the families before Qwen3-VL."""
+    trained: int = AutoConfig.from_pretrained(folder).text_config.max_position_embeddings
+    return trained if family_of(model_type).interleaves_mrope else 4 * trained
+
+
 def _features(checked: CheckedHandoff, target: Target) -> list[Any]:
     """The items in prompt order, as the engine will hold them, but with no rows."""
     features = []
@@ -125,8 +170,12 @@ def _grid(item: Item) -> dict[str, Any]:
 
 
 def _metadata(tensor: torch.Tensor) -> Any:
-    """Of an item that the prefix cache covers, only such fields reach the worker."""
-    return MultiModalFieldElem(tensor, MultiModalBatchedField(keep_on_cpu=True))
+    """Of an item that the prefix cache covers, only such fields reach the worker.
+
+    They belong to one request. Beam search rebuilds the input without its `skip_mm_cache`, and
+    vLLM would then answer with the fields of an earlier request for the same item.
+    """
+    return MultiModalFieldElem(tensor, MultiModalBatchedField(keep_on_cpu=True), skip_mm_cache=True)
 
 
 def _require_same_positions(

@@ -1,7 +1,7 @@
-"""Registers the models that take a handoff's positions and rows.
+"""Registers the models that take a handoff's positions and rows, and the server's renderer.
 
-vLLM calls `register` in each of its processes, whatever it serves. The models have names of their
-own, so that no stock model changes.
+vLLM calls `register` in each of its processes, whatever it serves. All have names of their own, so
+that nothing stock changes.
 """
 
 from __future__ import annotations
@@ -12,7 +12,10 @@ from mmhandoff.core.errors import InvalidRequestError
 # The fields of a multimodal item that those models read.
 ROWS = "mmhandoff_rows"  # [pads, row width]
 POSITIONS = "mmhandoff_positions"  # [3, prompt tokens + 1]; the last is the first new token's
+# Under vLLM's own server, the field that tells the connector what to fetch: JSON, as bytes.
+ORDER = "mmhandoff_order"
 
+TOKENIZER_MODE = "mmhandoff"  # vLLM chooses a renderer by this
 
 # By model type: the name of a class that models.py makes.
 ARCHITECTURES = {
@@ -24,9 +27,13 @@ ARCHITECTURES = {
 
 def register() -> None:
     from vllm import ModelRegistry
+    from vllm.renderers.registry import RENDERER_REGISTRY
+    from vllm.tokenizers.registry import TokenizerRegistry
 
     for name in ARCHITECTURES.values():
         ModelRegistry.register_model(name, f"{__package__}.models:{name}")
+    TokenizerRegistry.register(TOKENIZER_MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
+    RENDERER_REGISTRY.register(TOKENIZER_MODE, f"{__package__}.renderer", "HandoffRenderer")
 
 
 def architecture_of(model_type: str) -> str:

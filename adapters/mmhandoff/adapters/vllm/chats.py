@@ -1,0 +1,156 @@
+"""A chat as vLLM's server holds it, to a request for the encoder.
+
+vLLM's own code reads the text, so that adding an image changes nothing else about a prompt. An
+option that the encoder cannot honour is refused by name.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from vllm.renderers import hf
+from vllm.renderers.chat_utils import parse_chat_messages
+from vllm.renderers.chat_utils.chat_message import (
+    TEXT_PART_TYPES,
+    parse_chat_message_content_mm_part,
+)
+from vllm.renderers.params import recursively_merge_kwargs
+
+from mmhandoff.core.errors import InvalidRequestError, NotAllowedError
+
+Entry = dict[str, Any]
+
+_MODALITIES = {"image_url": "image", "input_image": "image", "video_url": "video"}
+_NOT_MEDIA = (*TEXT_PART_TYPES, "tool_reference", "prompt_embeds")
+# The encoder knows an item by its content, so a uuid adds nothing. vLLM ignores `detail` too.
+_IGNORED_KEYS = ("type", "uuid", "detail")
+# It holds an item's place while vLLM reads the messages: the one kind of part that is left alone.
+_PLACE = {"type": "tool_reference", "name": "mmhandoff\0media"}
+_OWN_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
+
+
+def take_media(given: Sequence[Mapping[str, Any]]) -> tuple[list[Entry], list[Entry]]:
+    """The messages with a place for each item, and the items as the SDK's parts."""
+    messages, media = [dict(message) for message in given], []
+    for index, message in enumerate(messages):
+        if isinstance(message.get("content"), str | None):
+            continue
+        parts = message["content"] = list(message["content"])  # pydantic's can be read only once
+        for number, part in enumerate(parts):
+            if not isinstance(part, dict):
+                continue
+            kind, source = parse_chat_message_content_mm_part(part)
+            if kind not in _NOT_MEDIA:
+                media.append(_item(part, kind, source, f"messages[{index}].content[{number}]"))
+                parts[number] = _PLACE
+    return messages, media
+
+
+def _item(part: Entry, kind: str, source: object, at: str) -> Entry:
+    if kind not in _MODALITIES:
+        raise _unsupported(at, f"{at} has type {kind!r}, but media must be an image or a video URL")
+    if not isinstance(source, str) or not source:
+        raise _unsupported(at, f"{at} has no URL; a uuid or a file_id cannot stand for its media")
+    name = f"{_MODALITIES[kind]}_url"
+    # The SDK refuses the keys that it does not know.
+    others = {key: value for key, value in part.items() if key not in _IGNORED_KEYS}
+    inner = part[name] if isinstance(part[name], dict) else {}
+    return others | {"type": name, name: inner | {"url": source}}
+
+
+def encoder_request(
+    renderer: Any, messages: list[Entry], media: list[Entry], params: Any, extras: Mapping[str, Any]
+) -> tuple[list[Entry], Entry]:
+    """The conversation, for vLLM to echo, and a body for the SDK."""
+    config, tokenizer = renderer.model_config, renderer.get_tokenizer()
+    arguments = params.get_apply_chat_template_kwargs()
+    if arguments.pop("chat_template", None) is not None:
+        message = "chat_template cannot be used with media: the encoder renders the model's own"
+        raise _unsupported("chat_template", message)
+    if params.media_io_kwargs:
+        message = "media_io_kwargs is for vLLM's decoder; give the encoder mm_processor_kwargs"
+        raise _unsupported("media_io_kwargs", message)
+    for name, count in Counter(item["type"] for item in media).items():
+        renderer.get_mm_processor().info.validate_num_items(_MODALITIES[name], count)
+    for item in media:
+        _require_allowed(item[item["type"]]["url"], config.allowed_media_domains)
+
+    template = hf.resolve_chat_template(tokenizer, None, None, model_config=config)
+    conversation, embeddings, _ = parse_chat_messages(messages, config, content_format="openai")
+    if embeddings:
+        raise _unsupported("messages", "prompt_embeds cannot be in one chat with media")
+    has_developer = any(message["role"] == "developer" for message in conversation)
+    if has_developer and not hf._detect_developer_role_support(template):
+        conversation = hf._convert_developer_to_system(conversation)
+        conversation = hf._consolidate_system_messages(conversation)
+
+    # vLLM drops the arguments that the template does not read, where the encoder refuses them.
+    arguments = hf.resolve_chat_template_kwargs(tokenizer, template, arguments, False)
+    del arguments["return_dict"]
+    body = {name: arguments.pop(name, None) for name in _OWN_FIELDS}
+    defaults = config.get_multimodal_config().mm_processor_kwargs
+    return conversation, body | {
+        "messages": _with_media(conversation, media),
+        "chat_template_kwargs": arguments or None,
+        "mm_processor_kwargs": recursively_merge_kwargs(
+            defaults, extras.get("mm_processor_kwargs")
+        ),
+        "cache_salt": extras.get("cache_salt"),
+    }
+
+
+def _with_media(conversation: list[Entry], media: list[Entry]) -> list[Entry]:
+    lists = [each["content"] for each in conversation if isinstance(each["content"], list)]
+    if sum(parts.count(_PLACE) for parts in lists) != len(media):
+        problem = "vLLM joins system and developer messages as text, which would drop their media"
+        raise InvalidRequestError("request.media_unplaced", problem, "messages")
+    items = iter(media)
+
+    def restored(part: Entry) -> Entry:
+        if part["type"] == "text":  # the Responses API's come with annotations
+            return {"type": "text", "text": part["text"]}
+        return next(items) if part == _PLACE else part
+
+    messages = [dict(message) for message in conversation]
+    for message in messages:
+        message.pop("reasoning", None)  # vLLM has copied it to reasoning_content
+        if isinstance(message["content"], list):
+            message["content"] = [restored(part) for part in message["content"]]
+        # vLLM wraps "" in a list, which a template takes for text that comes before the calls.
+        if "tool_calls" in message and message["content"] == [{"type": "text", "text": ""}]:
+            message["content"] = ""
+    return messages
+
+
+def _require_allowed(url: str, domains: Sequence[str] | None) -> None:
+    """The encoder's own list applies as well, and alone to redirects."""
+    if not domains or url.lstrip()[:4].lower() != "http":
+        return
+    parts = urlsplit(url.strip())
+    # URL parsers disagree about where a host with a backslash ends.
+    if parts.hostname not in domains or "\\" in parts.netloc:
+        message = f"--allowed-media-domains does not list {parts.hostname!r:.100}"
+        raise NotAllowedError("media.host_not_allowed", message, "messages")
+
+
+def require_untouched(token_ids: Sequence[int], tokenizer: Any, params: Any) -> None:
+    """Only the encoder writes a layout, so these options pass only if they would change nothing."""
+    limit = params.truncate_prompt_tokens
+    if limit is not None and len(token_ids) > (
+        params.max_truncation_tokens if limit < 0 else limit
+    ):
+        message = (
+            f"truncate_prompt_tokens or truncation would cut this prompt of {len(token_ids)} "
+            "tokens, and a prompt with media is never cut"
+        )
+        raise _unsupported("truncate_prompt_tokens", message)
+    if params.add_special_tokens and tokenizer.encode("", add_special_tokens=True):
+        message = "add_special_tokens cannot be used with media: the encoder begins the prompt"
+        raise _unsupported("add_special_tokens", message)
+
+
+def _unsupported(field: str, message: str) -> InvalidRequestError:
+    return InvalidRequestError("request.unsupported", message, field)

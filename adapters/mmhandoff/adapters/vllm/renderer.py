@@ -1,0 +1,139 @@
+"""vLLM's renderer, but a chat with media goes to an encoder. Any other is rendered as ever."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from vllm.renderers.hf import HfRenderer
+
+from mmhandoff.adapters.vllm import chats
+from mmhandoff.adapters.vllm.fetcher import NO_LIMITS
+from mmhandoff.adapters.vllm.inputs import engine_input
+from mmhandoff.adapters.vllm.middleware import EXCHANGE, Exchange
+from mmhandoff.adapters.vllm.serve import MIDDLEWARE
+from mmhandoff.adapters.vllm.settings import Settings
+from mmhandoff.adapters.vllm.target import describe
+from mmhandoff.client import AsyncClient, Tls
+from mmhandoff.core.checked import check
+from mmhandoff.core.envelope import to_json
+from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
+from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.tensor import Lease
+from mmhandoff.rpc.credentials import read_tokens
+from mmhandoff.transport.intake import encoder_channels
+
+
+class HandoffRenderer(HfRenderer):  # type: ignore[misc]
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        self._target = describe(config)  # before any weight is loaded
+        has_connector = self._target.has_connector
+        settings = Settings.of(config.ec_transfer_config) if has_connector else Settings()
+        if not settings.encoder:
+            message = "--ec-transfer-config must name mmhandoff's connector, and an encoder for it"
+            raise InvalidRequestError("setting.invalid", message)
+        encoder_channels(settings.intake)  # what the workers would refuse, once they had loaded
+        tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
+        self._settings = settings
+        self._client = AsyncClient(
+            encoder=settings.encoder,
+            tls=None if tls == Tls() else tls,
+            token=next(iter(read_tokens(settings.token_file)), None),
+            local_files=False,
+        )
+        super().__init__(config, tokenizer)
+
+    def warmup_mm(self) -> None:
+        """vLLM's processor is never given media."""
+
+    async def render_chat_async(
+        self,
+        conversations: Sequence[Sequence[Mapping[str, Any]]],
+        chat_params: Any,
+        tok_params: Any = None,
+        *,
+        prompt_extras: dict[str, Any] | None = None,
+        skip_mm_cache: bool = False,
+    ) -> tuple[list[Any], list[Any]]:
+        exchange, stock = EXCHANGE.get(), super().render_chat_async
+        tok_params = tok_params or self.default_chat_tok_params
+
+        async def render(given: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+            messages, media = chats.take_media(given)
+            if not media:
+                options = {"prompt_extras": prompt_extras, "skip_mm_cache": skip_mm_cache}
+                [conversation], [prompt] = await stock(
+                    [messages], chat_params, tok_params, **options
+                )
+                return conversation, prompt
+            if exchange is None:
+                message = f"media needs vLLM's HTTP server, with --middleware {MIDDLEWARE}"
+                raise InvalidRequestError("setting.invalid", message)
+            arrival_time = time.time()
+            conversation, body = await asyncio.to_thread(
+                chats.encoder_request, self, messages, media, chat_params, prompt_extras or {}
+            )
+            prompt = await self._hand_off(exchange, body, tok_params)
+            return conversation, prompt | {"arrival_time": arrival_time}
+
+        try:
+            rendered = [await render(each) for each in conversations]
+        except MMHandoffError as error:
+            raise (exchange or Exchange()).refusal(error) from None
+        return [each for each, _ in rendered], [each for _, each in rendered]
+
+    async def _hand_off(self, exchange: Exchange, body: dict[str, Any], tok_params: Any) -> Any:
+        fields = await exchange.fields()
+        body["video_pruning_rate"] = fields["video_pruning_rate"]
+        if fields["background"]:
+            # It runs on after its response, when nothing would be left to release its leases.
+            with closing(Exchange()) as brief:
+                handoff = await self._client.fetch(await self._encode(brief, body))
+        else:
+            handoff = await self._encode(exchange, body)
+        chats.require_untouched(handoff.token_ids, self.get_tokenizer(), tok_params)
+
+        order = None
+        if handoff.leases:
+            exchange.tickets.append(ticket := uuid.uuid4().hex)
+            # Beam search makes new requests at every step.
+            num_requests = None if fields["use_beam_search"] else fields["n"] or 1
+            order = {"ticket": ticket, "num_requests": num_requests}
+        prompt = await asyncio.to_thread(self._input, handoff, order, tok_params.max_output_tokens)
+        if fields["return_prompt_text"]:
+            prompt["prompt"] = await self._async_tokenizer_decode(prompt["prompt_token_ids"])
+        return prompt
+
+    async def _encode(self, exchange: Exchange, body: Mapping[str, Any]) -> Handoff:
+        exchange.hold(encoded := await self._client.encode(body, early=True))
+        if self._settings.allow_encoder:
+            return encoded.handoff
+        return _held_at(encoded.handoff, encoded._peer.address)
+
+    def _input(self, handoff: Handoff, order: dict[str, Any] | None, max_tokens: int | None) -> Any:
+        # The workers may have cut the context down to what their memory holds.
+        target = replace(self._target, context_tokens=self.model_config.max_model_len)
+        digests = self._settings.compatible_digest
+        checked = check(handoff, model=target.model, compatible_digests=digests, limits=NO_LIMITS)
+        if order is None:
+            rows = [item.rows.array() for item in handoff.items]
+            return engine_input(checked, target, rows, max_tokens)
+        return engine_input(
+            checked, target, None, max_tokens, order | {"handoff": to_json(handoff)}
+        )
+
+
+def _held_at(handoff: Handoff, address: str) -> Handoff:
+    """So that workers call the encoder as the operator named it, whatever it calls itself."""
+    items = (
+        replace(item, rows=replace(item.rows, source=replace(source, address=address)))
+        if isinstance(source := item.rows.source, Lease)
+        else item
+        for item in handoff.items
+    )
+    return replace(handoff, items=tuple(items))
