@@ -11,6 +11,7 @@ import pytest
 
 from mmhandoff.adapters.interface import Media
 from mmhandoff.client import AsyncClient
+from mmhandoff.client.request import read_chat
 from mmhandoff.core import (
     DeadlineExceededError,
     InternalError,
@@ -24,6 +25,7 @@ from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 from tests.support.layouts import edit
 from tests.support.refusals import refused
+from tests.support.relay import relay
 from tests.support.rig import TRANSPORTS
 from tests.support.services import (
     eventually,
@@ -47,6 +49,40 @@ async def test_a_block_renews_its_lease_and_then_releases_it(rig):
         assert await held_bytes(client) == 0
         with refused("lease.not_found", "encode again", kind=LeaseLostError):
             await client.generate(handoff).result()
+
+
+async def test_a_caller_that_gives_up_while_the_reply_is_on_its_way_leaves_no_lease(rig):
+    metrics, last_step = free_address(), rig.encoder.gate(0, 3)
+
+    def lose_the_reply(data, _):
+        return b"" if last_step.is_set() else data
+
+    async with (
+        rig.here(lease_seconds=3600, metrics_listen=metrics) as direct,
+        relay(lambda: direct.addresses["encoder"], lose_the_reply) as address,
+        AsyncClient(encoder=address) as client,
+        await direct.encode(request(B)),
+    ):
+        encoding = asyncio.create_task(client.encode(request(A)))
+        await eventually(lambda: rig.encoder.towered.count(0) == 4)
+        last_step.set()
+        await until_metric(metrics, "leases", lambda count: count == 2)
+        assert encoding.cancel()
+        await until_metric(metrics, "leases", lambda count: count == 1)  # the other caller's
+
+
+async def test_a_release_that_overtakes_its_encode_call_ends_it(rig):
+    gate = rig.encoder.gate(0, 3)
+    async with rig.here() as client, open_channel(client.addresses["encoder"]) as channel:
+        stub, upload = encoder_pb2_grpc.EncoderServiceStub(channel), read_chat(request(A))
+        first = encoder_pb2.EncodeRequest(chat=upload.chat, encode_id="secret")
+        call = stub.Encode(iter([first, encoder_pb2.EncodeRequest(data=upload.uploads[0])]))
+        await eventually(lambda: rig.encoder.towered.count(0) == 4)
+        await stub.Release(encoder_pb2.ReleaseRequest(encode_id="secret"))
+        gate.set()
+        with refused("rpc.cancelled"), typed_errors("the encoder"):
+            await call
+        await until_nothing_is_held(client)
 
 
 async def test_a_lease_that_nobody_tends_expires(rig):

@@ -19,6 +19,7 @@ from mmhandoff.client.request import ChatUpload
 from mmhandoff.core import wire
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
+    DeadlineExceededError,
     InvalidRequestError,
     LeaseLostError,
     MMHandoffError,
@@ -74,17 +75,28 @@ class EncoderPeer:
     async def encode(
         self, upload: ChatUpload, early: bool, timeout: float | None
     ) -> encoder_pb2.EncodeResponse:
+        encode_id = secrets.token_urlsafe(24)
+
         async def messages() -> AsyncIterator[encoder_pb2.EncodeRequest]:
-            yield encoder_pb2.EncodeRequest(chat=upload.chat, return_early=early)
+            yield encoder_pb2.EncodeRequest(
+                chat=upload.chat, return_early=early, encode_id=encode_id
+            )
             if UPLOAD_HEADER not in tuple(await call.initial_metadata()):
                 return
             for data in upload.uploads:
                 for start in range(0, len(data), _UPLOAD_BYTES):
                     yield encoder_pb2.EncodeRequest(data=bytes(data[start : start + _UPLOAD_BYTES]))
 
-        with self._stub(lambda: call.time_remaining()) as stub:
-            call = stub.Encode(messages(), timeout=timeout, metadata=self._connections.metadata())
-            return await call
+        try:
+            with self._stub(lambda: call.time_remaining()) as stub:
+                metadata = self._connections.metadata()
+                call = stub.Encode(messages(), timeout=timeout, metadata=metadata)
+                return await call
+        except (asyncio.CancelledError, DeadlineExceededError):
+            # The reply, with its leases, may already have been on its way.
+            releasing = self.release_soon(encoder_pb2.ReleaseRequest(encode_id=encode_id))
+            await asyncio.wait([releasing], timeout=_BRIEF_SECONDS)
+            raise
 
     async def renew(self, handoff: Handoff, timeout: float | None) -> float:
         request = encoder_pb2.RenewRequest(lease_ids=[lease.id for lease in handoff.leases])
@@ -92,10 +104,24 @@ class EncoderPeer:
             call = stub.Renew(request, timeout=timeout, metadata=self._connections.metadata())
             return (await call).lease_seconds
 
-    async def release(self, handoff: Handoff, timeout: float | None) -> None:
-        request = encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in handoff.leases])
+    async def release(self, request: encoder_pb2.ReleaseRequest, timeout: float | None) -> None:
         with self._stub() as stub:
             await stub.Release(request, timeout=timeout, metadata=self._connections.metadata())
+
+    def release_soon(self, request: encoder_pb2.ReleaseRequest) -> asyncio.Task[None]:
+        """A failure here is only logged, so that it cannot hide the caller's result or error."""
+
+        async def release() -> None:
+            try:
+                await self.release(request, _RELEASE_SECONDS)
+            except MMHandoffError as error:
+                if isinstance(error, UnavailableError):
+                    self.mark_down()
+                _log.warning("could not release a lease, which will expire instead: %s", error)
+
+        _releases.add(task := asyncio.create_task(release()))
+        task.add_done_callback(_releases.discard)
+        return task
 
     async def fetch(self, handoff: Handoff, timeout: float | None) -> Handoff:
         checked = check(handoff)
@@ -148,9 +174,8 @@ class AsyncEncoded:
     def _let_go(self) -> None:
         if self._renewal:
             self._renewal.cancel()
-            self._renewal, self._releasing = None, asyncio.create_task(self._release())
-            _releases.add(self._releasing)
-            self._releasing.add_done_callback(_releases.discard)
+            self._renewal = None
+            self._releasing = self._peer.release_soon(_release_of(self.handoff))
 
     async def _keep_alive(self) -> None:
         pause = third = self.lease_seconds / 3
@@ -164,15 +189,6 @@ class AsyncEncoded:
                 return  # whoever needs the rows will report it, or the client has been closed
             except MMHandoffError as error:
                 _log.warning("could not renew a lease, and will try again: %s", error)
-
-    async def _release(self) -> None:
-        # A failure here must not hide the block's own result or error.
-        try:
-            await self._peer.release(self.handoff, _RELEASE_SECONDS)
-        except MMHandoffError as error:
-            if isinstance(error, UnavailableError):
-                self._peer.mark_down()
-            _log.warning("could not release a lease, which will expire instead: %s", error)
 
 
 class Encoders:
@@ -205,7 +221,7 @@ class Encoders:
         """An encoder does not say whether a lease was its own, so each that may hold it is told."""
         if not (peers := self._may_hold(handoff)):
             raise no_address("encoder")
-        calls = (peer.release(handoff, timeout) for peer in peers)
+        calls = (peer.release(_release_of(handoff), timeout) for peer in peers)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if outcome:
                 raise outcome
@@ -232,6 +248,10 @@ async def _first_to_answer(
     if not failures:
         raise no_address("encoder")
     raise min(failures, key=lambda error: _PASSING.index(type(error)))
+
+
+def _release_of(handoff: Handoff) -> encoder_pb2.ReleaseRequest:
+    return encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in handoff.leases])
 
 
 def _routing_key(upload: ChatUpload) -> bytes:

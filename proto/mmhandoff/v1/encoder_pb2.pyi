@@ -73,6 +73,7 @@ class EncodeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     RETURN_EARLY_FIELD_NUMBER: _builtins.int
+    ENCODE_ID_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """Every later message: the next bytes of the uploads, which are laid end to end in prompt
     order and may be cut anywhere. 1 MiB is a good size.
@@ -80,6 +81,10 @@ class EncodeRequest(_message.Message):
     return_early: _builtins.bool
     """On the first message: return once the layout is known and every byte is reserved, while the
     vision tower works on. A later failure then reaches the reader, from Fetch.
+    """
+    encode_id: _builtins.str
+    """On the first message: a random secret by which Release can name this call. A caller that gives
+    up may never see a reply that was already on its way. Empty: such leases are left to expire.
     """
     @_builtins.property
     def chat(self) -> _chat_pb2.Chat:
@@ -91,10 +96,11 @@ class EncodeRequest(_message.Message):
         chat: _chat_pb2.Chat | None = ...,
         data: _builtins.bytes = ...,
         return_early: _builtins.bool = ...,
+        encode_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "data", b"data", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "data", b"data", "part", b"part", "return_early", b"return_early"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "data", b"data", "encode_id", b"encode_id", "part", b"part", "return_early", b"return_early"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["chat", "data"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
@@ -348,16 +354,20 @@ class ReleaseRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_IDS_FIELD_NUMBER: _builtins.int
+    ENCODE_ID_FIELD_NUMBER: _builtins.int
+    encode_id: _builtins.str
+    """Also end the Encode call that had this id, and the leases that it granted. Empty: none."""
     @_builtins.property
     def lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         lease_ids: _abc.Iterable[_builtins.str] | None = ...,
+        encode_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_ids", b"lease_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode_id", b"encode_id", "lease_ids", b"lease_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

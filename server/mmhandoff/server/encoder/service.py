@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 
 from mmhandoff.adapters.interface import Encoder, RendersWholeChats
 from mmhandoff.core import features, wire
-from mmhandoff.core.errors import InvalidHandoffError, InvalidRequestError
+from mmhandoff.core.errors import CallCancelledError, InvalidHandoffError, InvalidRequestError
 from mmhandoff.rpc.address import join_address, socket_path, split_address
 from mmhandoff.server.admission import Admission, require_features, service_info
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext
@@ -35,6 +35,7 @@ from mmhandoff.transport.shared_memory import SharedMemorySender
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
 _IN_PLACE = (cuda_ipc.NAME, shared_memory.NAME)
+_MAX_ID = 128
 
 _log = logging.getLogger("mmhandoff.server")
 
@@ -74,6 +75,7 @@ class EncoderService:
         metrics.gauge("leases", "Leases that have not ended.", lambda: store.num_leases)
         metrics.queue_depth.labels("memory").set_function(lambda: arena.num_waiting)
         self._limits = settings.limits
+        self._wanted: dict[object, str] = {}  # the id of each Encode call in progress
         context = EncoderContext(
             backend.model,
             arena,
@@ -105,7 +107,7 @@ class EncoderService:
     ) -> encoder_pb2.EncodeResponse:
         watch, pipeline = Stopwatch(), self._pipeline
         first = await anext(stream, encoder_pb2.EncodeRequest())
-        with self.admission.admit():
+        with self.admission.admit(), self._abandonable(first.encode_id):
             if not first.HasField("chat"):
                 raise InvalidRequestError("request.invalid", "the stream must begin with a chat")
             required = [*first.chat.required_features, *features.of_chat(first.chat)]
@@ -117,6 +119,7 @@ class EncoderService:
             )
             watch.lap("upload")
             handoff = await pipeline.run(conversation, options, uploads, first.return_early, watch)
+            self._store.label((lease.id for lease in handoff.leases), first.encode_id)
         self.metrics.observe(watch.timings_ms)
         return encoder_pb2.EncodeResponse(
             handoff=wire.to_proto(handoff),
@@ -163,7 +166,25 @@ class EncoderService:
     async def release(self, request: encoder_pb2.ReleaseRequest) -> encoder_pb2.ReleaseResponse:
         for lease_id in request.lease_ids:
             self._store.release(lease_id)
+        if request.encode_id:
+            self._store.release_labelled(request.encode_id)
+            self._wanted = {c: own for c, own in self._wanted.items() if own != request.encode_id}
         return encoder_pb2.ReleaseResponse()
+
+    @contextmanager
+    def _abandonable(self, encode_id: str) -> Iterator[None]:
+        """A Release can overtake gRPC's own news that the caller has cancelled."""
+        if len(encode_id) > _MAX_ID:
+            message = f"encode_id has {len(encode_id)} characters, but may have {_MAX_ID}"
+            raise InvalidRequestError("request.invalid", message, "encode_id")
+        self._wanted[call := object()] = encode_id
+        try:
+            yield
+        finally:
+            is_released = self._wanted.pop(call, None) is None
+        if is_released:
+            self._store.release_labelled(encode_id)
+            raise CallCancelledError("rpc.cancelled", "the call was released before it ended")
 
     async def _counted(
         self, item: EncodedItem, rows: range, sender: Sender

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -23,6 +23,7 @@ class Store:
         self._max_cached_bytes = max_cached_bytes
         self._by_key: dict[bytes, EncodedItem] = {}
         self._leases: dict[str, tuple[EncodedItem, asyncio.TimerHandle]] = {}
+        self._encode_ids: dict[str, str] = {}  # by lease
 
     @property
     def held_bytes(self) -> int:
@@ -75,6 +76,13 @@ class Store:
         self._hold(item)
         self._leases[lease_id] = (item, self._expiry(lease_id))
 
+    def label(self, lease_ids: Iterable[str], encode_id: str) -> None:
+        self._encode_ids |= dict.fromkeys(lease_ids, encode_id)
+
+    def release_labelled(self, encode_id: str) -> None:
+        for lease_id in [each for each, label in self._encode_ids.items() if label == encode_id]:
+            self.release(lease_id)
+
     def leased(self, lease_id: str) -> EncodedItem:
         if lease_id not in self._leases:
             raise LeaseLostError(
@@ -91,6 +99,7 @@ class Store:
     def release(self, lease_id: str) -> None:
         if lease_id in self._leases:
             item, expiry = self._leases.pop(lease_id)
+            self._encode_ids.pop(lease_id, None)
             expiry.cancel()
             self._let_go(item)
 
