@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +17,8 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.distributed.ec_transfer import ensure_ec_transfer_shutdown
 
 from mmhandoff.adapters.models.hub import model_folder
-from mmhandoff.adapters.vllm import describe, engine_args, render
+from mmhandoff.adapters.vllm import describe, render
+from mmhandoff.adapters.vllm.target import without_tower
 from mmhandoff.cli.run import DEFAULT_MODEL
 from mmhandoff.client import Client
 from tests.support import services, tiny_models
@@ -123,8 +125,8 @@ def positions_of(expected):
 
 
 class Bench:
-    def __init__(self, model, **given):
-        arguments = engine_args(model.folder, **SMALL | {"dtype": model.dtype} | given)
+    def __init__(self, model, make_arguments=without_tower, **given):
+        arguments = make_arguments(model.folder, **SMALL | {"dtype": model.dtype} | given)
         # An engine that failed to start leaves its connector and its process groups behind.
         ensure_ec_transfer_shutdown()
         cleanup_dist_env_and_memory()
@@ -139,7 +141,13 @@ class Bench:
     def target(self):
         return describe(self.engine.vllm_config)
 
+    @property
+    def tower_parameters(self):
+        names = (name for name, _ in self.module.named_parameters())
+        return [name for name in names if re.search("visual|vision|connector", name)]
+
     def _watch(self, model):
+        self.module = model
         language = model.get_language_model()
         layer = getattr(language, "model", language).layers[0]
         layer.register_forward_pre_hook(lambda _, args: self._steps.append(args[0].numpy().copy()))

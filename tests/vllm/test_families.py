@@ -16,7 +16,8 @@ from tests.vllm.bench import Bench, positions_of
 def test_a_qwen_family_is_right_pruned_and_not(model, files, family):
     own = model(family)
     requests = [files.mixed(video_pruning_rate=rate) for rate in (0, 0.5)]
-    with Bench(own) as bench:
+    with Bench(own, skip_mm_profiling=False) as bench:
+        assert bench.tower_parameters == []
         for request, expected in zip(requests, own.answers(*requests), strict=True):
             with own.client.encode(request) as handoff:
                 cuts = range(1, len(expected.prompt), 9)
@@ -26,7 +27,9 @@ def test_a_qwen_family_is_right_pruned_and_not(model, files, family):
 def test_smolvlm_is_right_with_its_real_weights(model, files):
     smol = model("smolvlm")
     request = ask(video(files.clip()), "What is this?", mm_processor_kwargs={"num_frames": 2})
-    with Bench(smol, max_model_len=1024) as bench, smol.client.encode(request) as handoff:
+    given = {"max_model_len": 1024, "skip_mm_profiling": False}
+    with Bench(smol, **given) as bench, smol.client.encode(request) as handoff:
+        assert bench.tower_parameters == []
         run = bench.run(bench.render(handoff), cut=handoff.items[0].runs[1].offset + 7)
     assert run.differences(smol.oracle.answer(request)) == []
 

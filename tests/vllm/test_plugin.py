@@ -1,23 +1,86 @@
 """The model plug-in and the connector, against transformers in one process."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+from PIL import Image
+from vllm.exceptions import VLLMValidationError
+from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
 from mmhandoff.adapters.vllm.plugin import POSITIONS
 from mmhandoff.core import Grid, TensorHandle
 from mmhandoff.core.positions import with_implied_positions
 from tests.support.chats import ask, image, video
 from tests.support.layouts import edit
+from tests.support.oracle import TOLERANCE
 from tests.support.refusals import refused
-from tests.vllm.bench import Bench
+from tests.vllm.bench import Bench, Run
 
 PRUNING = pytest.mark.parametrize("rate", [0, 0.5])
 
 
 @pytest.fixture(scope="module")
 def bench(qwen):
-    with Bench(qwen) as running:
+    with Bench(qwen, skip_mm_profiling=False) as running:
+        running.room_at_start = running.module._room_for_rows.shape
         yield running
+
+
+def test_the_worker_has_no_tower_and_keeps_room_for_rows_until_they_come(bench, qwen, files):
+    assert bench.tower_parameters == []
+    handoff = qwen.inline(ask(image(files.picture())))
+    num_rows = bench.scheduler.encoder_cache_manager.cache_size
+    assert bench.room_at_start == (num_rows, handoff.items[0].rows.array().shape[1])
+    bench.forget()
+    bench.run(bench.render(handoff))
+    assert bench.module._room_for_rows is None
+
+
+def test_raw_media_fails_alone_where_there_is_no_tower(bench, qwen, files):
+    request = ask(image(files.picture()))
+    prompt = {
+        "prompt": "<|vision_start|><|image_pad|><|vision_end|>",
+        "multi_modal_data": {"image": Image.open(files.picture())},
+    }
+
+    def send_raw_media():
+        with pytest.raises(VLLMValidationError, match="At most 0 image"):
+            bench.engine.renderer.render_cmpl([prompt])
+
+    run = bench.run(bench.render(qwen.inline(request)), meanwhile=send_raw_media)
+    assert run.differences(qwen.oracle.answer(request)) == []
+
+
+def test_deepstack_rows_are_added_once_though_a_step_replays_a_graph(bench, qwen, files):
+    """A CUDA graph is captured while there are no rows to clear, so a replay clears none."""
+    request, module = ask(image(files.picture())), bench.module
+    expected, counts = qwen.oracle.answer(request), []
+
+    def as_at_capture(*_):
+        counts.append(module.deepstack_input_embeds_num_tokens)
+        module.deepstack_input_embeds_num_tokens = 0
+
+    def as_before(*_):
+        module.deepstack_input_embeds_num_tokens = counts[-1]
+
+    def run():
+        bench.forget()
+        name = bench.add(bench.render(handoff))
+        bench.compute(handoff.items[0].runs[0].stop - 1)
+        with (
+            module.register_forward_pre_hook(as_at_capture),
+            module.register_forward_hook(as_before),
+        ):
+            bench.compute(1)
+        assert counts[-1] == 1
+        return Run(output=bench.finish()[name]).logprobs
+
+    handoff = qwen.inline(request)
+    assert run() == pytest.approx(expected.logprobs, abs=TOLERANCE)
+    stock_method = Qwen3VLForConditionalGeneration.embed_input_ids
+    with patch.object(type(module), "embed_input_ids", stock_method):
+        assert run() != pytest.approx(expected.logprobs, abs=TOLERANCE)
 
 
 @PRUNING

@@ -13,6 +13,8 @@ from tests.support.refusals import refused
 from tests.vllm.bench import Bench, greedy, stock
 from tests.vllm.environment import SMALL
 
+NO_MEDIA = {"limit_mm_per_prompt": {"image": 0, "video": 0}}
+
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 def test_a_stock_model_is_right_where_it_derives_our_positions(model, files, family):
@@ -26,9 +28,13 @@ def test_a_stock_model_is_right_where_it_derives_our_positions(model, files, fam
             bench.render(own.inline(files.mixed(video_pruning_rate=0.5)))
 
 
-def target_of(model, folder=None, **given):
+def config_of(model, folder=None, **given):
     arguments = engine_args(folder or model.folder, **SMALL | {"dtype": model.dtype} | given)
-    return describe(EngineArgs(**arguments).create_engine_config())
+    return EngineArgs(**arguments).create_engine_config()
+
+
+def target_of(model, folder=None, **given):
+    return describe(config_of(model, folder, **given))
 
 
 def test_positions_that_a_stock_model_would_not_derive_are_refused(model, files):
@@ -61,15 +67,40 @@ def test_an_item_that_vllm_would_never_schedule_is_refused(qwen, files):
     ("given", "rule", "phrase"),
     [
         ({"video_pruning_rate": 0.5}, "engine.pruning_enabled", "video_pruning_rate in requests"),
-        ({"limit_mm_per_prompt": {"image": 0, "video": 0}}, "setting.invalid", "deepstack"),
+        ({**NO_MEDIA, "ec_transfer_config": None}, "setting.invalid", "enable_mm_embeds"),
         ({"intake": {"gpu": 0}}, "setting.invalid", "CUDA IPC"),
         ({"intake": {"no_such_flag": 1}}, "setting.invalid", "no_such_flag"),
-        ({"language_model_only": True}, "setting.invalid", "deepstack"),
     ],
 )
 def test_an_engine_that_would_answer_wrongly_is_refused(qwen, given, rule, phrase):
     with refused(rule, phrase):
         target_of(qwen, **given)
+
+
+@pytest.mark.parametrize("given", [NO_MEDIA, {"language_model_only": True}])
+def test_only_the_plugin_can_do_without_the_tower(qwen, given):
+    assert target_of(qwen, **given).max_item_rows == target_of(qwen).max_item_rows
+    with refused("setting.invalid", "deepstack"):
+        target_of(qwen, **given, **stock(qwen))
+
+
+@pytest.mark.parametrize(
+    ("device", "given", "warned"),
+    [
+        ("cuda", {}, ["gpu_memory_utilization"]),
+        ("cpu", {}, []),
+        ("cuda", {"gpu_memory_utilization": 0.5}, []),
+        ("cuda", {"kv_cache_memory_bytes": 1 << 20}, []),
+        ("cpu", {"compilation_config": {"cudagraph_mm_encoder": True}}, ["cudagraph_mm_encoder"]),
+    ],
+)
+def test_settings_that_would_surprise_on_a_gpu_are_warned_of(qwen, caplog, device, given, warned):
+    unbounded = {"gpu_memory_utilization": None, "kv_cache_memory_bytes": None}
+    config = config_of(qwen, **unbounded | given)
+    config.device_config.device_type = device
+    describe(config)
+    ours = [each.message for each in caplog.records if each.name == "mmhandoff.vllm"]
+    assert [message.split()[0] for message in ours] == warned
 
 
 def test_a_qwen3_checkpoint_that_vllm_would_rotate_otherwise_is_refused(qwen, tmp_path):

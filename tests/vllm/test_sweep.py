@@ -4,7 +4,10 @@ from collections import Counter
 
 import pytest
 from transformers.video_utils import load_video
+from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
+from mmhandoff.adapters.vllm import engine_args
+from mmhandoff.adapters.vllm.plugin import ROWS
 from tests.support.chats import ask, video
 from tests.support.services import ROOT
 from tests.vllm.bench import Bench, greedy, stock
@@ -40,12 +43,16 @@ def own_processing(bench, qwen, path):
     return bench.engine.renderer.render_cmpl([prompt])[0], greedy(2)
 
 
-def test_the_plugin_leaves_a_request_with_raw_media_to_vllm(qwen, files):
+def test_an_engine_that_keeps_its_tower_takes_raw_media_and_handoffs(qwen, files):
     path = files.clip(3, 128, 128)
     request = ask(video(path), "What", mm_processor_kwargs=OPTIONS, max_tokens=2)
-    with Bench(qwen) as bench:
-        run = bench.run(own_processing(bench, qwen, path))
-    assert run.differences(qwen.oracle.answer(request)) == []
+    with Bench(qwen, engine_args) as bench:
+        assert bench.tower_parameters
+        for rendered in (own_processing(bench, qwen, path), bench.render(qwen.inline(request), 2)):
+            assert bench.run(rendered).differences(qwen.oracle.answer(request)) == []
+
+        graphs = EncoderCudaGraphManager(bench.engine.vllm_config, "cpu", None, bench.module)
+        assert not graphs.supports_batch("video", {ROWS: None})
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Annotated, Any, get_origin
 
@@ -72,42 +72,47 @@ _MAY_BE_ZERO = (
 _REPEATABLE = tuple[str, ...]
 
 
-def command(function: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
+def command(
+    function: Callable[..., None], without: Collection[str] = (), own_help: Mapping[str, str] = {}
+) -> Callable[..., None]:
     """The fields in `without` get no flag, and keep their defaults."""
 
     def run(**given: Any) -> None:
         _call(function, given)
 
-    flags = [flag for flag in _flags(function) if flag.name not in without]
+    flags = [flag for flag in _flags(function, {**HELP, **own_help}) if flag.name not in without]
     run.__doc__ = function.__doc__
     run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     run.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return run
 
 
-def _flags(target: Any) -> Iterator[inspect.Parameter]:
+def _flags(target: Any, help: Mapping[str, str]) -> Iterator[inspect.Parameter]:
     for each in inspect.signature(target, eval_str=True).parameters.values():
         each = each.replace(kind=each.KEYWORD_ONLY)
         if is_dataclass(each.annotation):
-            yield from _flags(each.annotation)
+            yield from _flags(each.annotation, help)
         elif get_origin(each.annotation) is Annotated:
             yield each
         else:
-            yield _setting(each, "Limits" if target is Limits else None)
+            yield _setting(each, help[each.name], "Limits" if target is Limits else None)
 
 
-def _setting(parameter: inspect.Parameter, panel: str | None) -> inspect.Parameter:
+def _setting(parameter: inspect.Parameter, help: str, panel: str | None) -> inspect.Parameter:
     name, hint, default = parameter.name, parameter.annotation, parameter.default
     if hint == _REPEATABLE:
         hint, default = list[str] | None, None
 
-    def in_range(number: float) -> float:
+    def in_range(context: typer.Context, number: float) -> Any:
+        source = context.get_parameter_source(name)
+        if source and source.name == "DEFAULT":
+            return default  # the very object, which may be a `Default`
         if not (0 < number < math.inf or (number == 0 and name in _MAY_BE_ZERO)):
             raise typer.BadParameter(f"{number} is not a positive number")
         return number
 
     option = typer.Option(
-        help=HELP[name],
+        help=help,
         envvar=f"MMHANDOFF_{name.upper()}",
         callback=in_range if hint in (int, float) else None,
         rich_help_panel=panel,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from mmhandoff.adapters.defaults import Default
 from mmhandoff.core.limits import Limits
 from mmhandoff.transport.gpu import ordinal_of
 from mmhandoff.transport.intake import IntakeSettings
@@ -51,7 +52,7 @@ class EncoderSettings(ServiceSettings):
 @dataclass(frozen=True, kw_only=True)
 class PrefillSettings(ServiceSettings):
     listen: str = "127.0.0.1:50052"
-    chunk_tokens: int = 512
+    chunk_tokens: int = Default(512)
     prefix_cache_bytes: int = 1 << 30
     transport: Literal["auto", "cuda_ipc", "shared_memory", "nixl", "bulk_socket", "grpc"] = "auto"
     shm_checksums: bool = False

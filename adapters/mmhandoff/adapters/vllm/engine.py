@@ -11,9 +11,10 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from mmhandoff.adapters.defaults import Default
 from mmhandoff.adapters.interface import Backend, RowSource, Step, TimedRowSource
 from mmhandoff.adapters.vllm import calls
-from mmhandoff.adapters.vllm.target import describe, engine_args
+from mmhandoff.adapters.vllm.target import describe, without_tower
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidRequestError, MMHandoffError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
@@ -42,11 +43,13 @@ class VllmEngine:
     def __init__(self, backend: Backend, intake: IntakeSettings | None = None) -> None:
         set_environment()
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         try:
             arguments = AsyncEngineArgs(**_arguments(backend, intake or IntakeSettings()))
-            config = arguments.create_engine_config()
+            # It chooses the size of a step. With none, a large GPU gets a small one's.
+            config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
             self._target = describe(config)  # before any weight is loaded
             self._llm = AsyncLLM.from_vllm_config(
                 config,
@@ -140,11 +143,12 @@ def _arguments(backend: Backend, intake: IntakeSettings) -> dict[str, Any]:
         )
     flags: dict[str, Any] = {
         "dtype": "float32" if backend.dtype == "auto" and device == "cpu" else backend.dtype,
-        "long_prefill_token_threshold": backend.chunk_tokens,
     }
+    if not isinstance(backend.chunk_tokens, Default):
+        flags["long_prefill_token_threshold"] = backend.chunk_tokens
     if not backend.prefix_cache_bytes:
         flags["enable_prefix_caching"] = False
-    return engine_args(backend.folder, intake=asdict(intake), **flags | dict(given))
+    return without_tower(backend.folder, intake=asdict(intake), **flags | dict(given))
 
 
 def _sampling_params(sampling: Sampling) -> Any:

@@ -1,11 +1,18 @@
-"""vLLM's own models, but for two methods. A request that is not a handoff runs as it always did."""
+"""vLLM's own models, which also take a handoff's rows and positions, and need no tower for that.
+
+A request that is not a handoff runs as it always did.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.distributed import get_pp_group
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
 
 from mmhandoff.adapters.models.families import FAMILIES
 from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, POSITIONS, ROWS
@@ -17,11 +24,51 @@ else:
 
 
 class _GivenRows(_Stock):  # type: ignore[misc]
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._room_for_rows: torch.Tensor | None = None
+        if not get_pp_group().is_first_rank:  # no other stage sees rows
+            return
+        width = vllm_config.model_config.get_hidden_size()
+        levels = len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))
+        if levels and not self.use_deepstack:
+            self._restore_deepstack(levels, vllm_config.scheduler_config.max_num_batched_tokens)
+        if not self.multimodal_config.skip_mm_profiling:
+            budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+            # With no tower to profile, vLLM would give the encoder cache's memory to the KV cache.
+            if not budget.mm_max_toks_per_item:
+                self._room_for_rows = torch.empty(budget.encoder_cache_size, width * (1 + levels))
+
+    def _restore_deepstack(self, levels: int, num_tokens: int) -> None:
+        """The stock constructor turns it off along with the tower."""
+        self.use_deepstack, self.deepstack_num_level = True, levels
+        self.multiscale_dim = self.visual_dim * levels
+        shape = num_tokens, self.config.text_config.hidden_size
+        self.deepstack_input_embeds = [torch.zeros(shape) for _ in range(levels)]
+
     def embed_multimodal(self, **kwargs: Any) -> Any:
         """The stock method splits rows by their grid, which pruned rows no longer fill."""
         if ROWS in kwargs:
             return tuple(kwargs[ROWS])
         return super().embed_multimodal(**kwargs)
+
+    def embed_input_ids(
+        self, input_ids: Any, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+    ) -> Any:
+        """This runs before every step, and is never part of a CUDA graph."""
+        # `forward` clears a step's deepstack rows, but a chunk of one token can replay the decode
+        # graph in its place. The next step would add those rows again.
+        if num_stale := getattr(self, "deepstack_input_embeds_num_tokens", 0):
+            self._clear_deepstack_input_embeds(num_stale)
+        if multimodal_embeddings is not None and len(multimodal_embeddings):
+            self._room_for_rows = None
+        return super().embed_input_ids(
+            input_ids, multimodal_embeddings, is_multimodal=is_multimodal
+        )
+
+    def get_encoder_cudagraph_config(self) -> Any:
+        """vLLM would send a handoff's rows to the tower's graph, which looks for pixels."""
+        return replace(super().get_encoder_cudagraph_config(), modalities=[])
 
 
 class _GivenPositions(_GivenRows):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmhandoff.adapters.models.families import family_of
-from mmhandoff.adapters.vllm.plugin import architecture_of
+from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, architecture_of
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 from mmhandoff.transport.intake import IntakeSettings
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 CONNECTOR_MODULE = f"{__package__}.connector"
 WORKER_EXTENSION = f"{CONNECTOR_MODULE}.WorkerExtension"
 
+_log = logging.getLogger("mmhandoff.vllm")
+
 
 def engine_args(
     model: str | os.PathLike[str], *, intake: Mapping[str, Any] | None = None, **given: Any
@@ -28,7 +31,8 @@ def engine_args(
     """Keyword arguments for `AsyncEngineArgs` or `LLM`. Those in `given` win.
 
     `model` is a folder or a hub name. `intake` says how workers fetch rows: its keys are prefill
-    flags, such as `allow_encoder` and `tls_ca`.
+    flags, such as `allow_encoder` and `tls_ca`. `language_model_only=True` leaves out the vision
+    tower, and vLLM then refuses raw media.
     """
     from vllm.config import ECTransferConfig
 
@@ -60,6 +64,8 @@ def engine_args(
     )
     if isinstance(connector, Mapping):
         connector = ECTransferConfig(**connector)
+    if given.get("language_model_only"):
+        given["enable_mm_embeds"] = True  # or vLLM would have no encoder cache to hold rows
     return {
         "model": str(folder),
         "hf_overrides": overrides,
@@ -67,6 +73,16 @@ def engine_args(
         "worker_extension_cls": WORKER_EXTENSION,
         **given,
     }
+
+
+def without_tower(model: str | os.PathLike[str], **given: Any) -> dict[str, Any]:
+    """`engine_args` for an engine that gets no raw media. vLLM's own models keep their tower."""
+    overrides = given.get("hf_overrides", {})
+    if isinstance(overrides, Mapping) and all(
+        name in ARCHITECTURES.values() for name in overrides.get("architectures", ())
+    ):
+        given.setdefault("language_model_only", True)
+    return engine_args(model, **given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +109,7 @@ def describe(vllm_config: Any) -> Target:
     config, transfer = vllm_config.model_config, vllm_config.ec_transfer_config
     has_plugin = config.architecture == architecture_of(config.hf_config.model_type)
     _refuse_unfit(config, has_plugin)
+    _warn_of_gpu_settings(vllm_config, has_plugin)
     dtype = str(config.dtype).removeprefix("torch.")
     checkpoint = Checkpoint(config.model, Path(config.model), dtype)
     budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
@@ -119,11 +136,18 @@ def _refuse_unfit(config: Any, has_plugin: bool) -> None:
             "a video; turn it off, and set video_pruning_rate in requests instead",
         )
     if media.get_limit_per_prompt("image") == 0:
-        raise InvalidRequestError(
-            "setting.invalid",
-            "limit_mm_per_prompt or language_model_only allows no images; vLLM can then leave "
-            "out its vision tower, and with it the deepstack rows of a handoff",
-        )
+        if not has_plugin:
+            raise InvalidRequestError(
+                "setting.invalid",
+                "limit_mm_per_prompt or language_model_only allows no images; vLLM's own model "
+                "then leaves out its vision tower, and with it the deepstack rows of a handoff",
+            )
+        if not media.is_mm_embeds_enabled("image"):
+            raise InvalidRequestError(
+                "setting.invalid",
+                "vLLM is set to take neither images nor their embeddings, so it has no room for "
+                "a handoff's rows; set enable_mm_embeds, and leave allow_embeds on",
+            )
     interleaves = family_of(config.hf_config.model_type).interleaves_mrope
     if interleaves and not config.hf_text_config.rope_parameters.get("mrope_interleaved"):
         raise InvalidRequestError(
@@ -135,6 +159,21 @@ def _refuse_unfit(config: Any, has_plugin: bool) -> None:
         raise InvalidRequestError(
             "model.unsupported",
             f"{config.architecture} takes handoffs only through the model plug-in",
+        )
+
+
+def _warn_of_gpu_settings(vllm_config: Any, has_plugin: bool) -> None:
+    cache = vllm_config.cache_config
+    is_bounded = cache.gpu_memory_utilization or cache.kv_cache_memory_bytes
+    if vllm_config.device_config.device_type != "cpu" and not is_bounded:
+        _log.warning(
+            "gpu_memory_utilization is not set, so vLLM will take nearly all of each GPU's "
+            "memory; if an encoder shares one, set it to leave room, for instance to 0.7"
+        )
+    if has_plugin and vllm_config.compilation_config.cudagraph_mm_encoder:
+        _log.warning(
+            "cudagraph_mm_encoder has no effect with mmhandoff's model plug-in, since vLLM would "
+            "send a handoff's rows to the vision tower's graph"
         )
 
 
