@@ -8,8 +8,8 @@ TOKENIZER = small_vocabulary()
 TEXT = st.text("ab é🙂", max_size=12)
 
 
-def streamed(token_ids, stop=()):
-    stream, pieces = TextStream(TOKENIZER, stop), []
+def streamed(token_ids, stop=(), min_tokens=0):
+    stream, pieces = TextStream(TOKENIZER, stop, (), min_tokens), []
     for token_id in token_ids:
         pieces.append(stream.push(token_id))
         if stream.has_stopped:

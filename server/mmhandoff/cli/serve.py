@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
@@ -40,7 +41,8 @@ def _serve(name: str, settings: ServiceSettings) -> None:
     listening.try_settings(settings)
     listening.warn_of_exposure(settings)
     with telemetry.exporting_spans(name):
-        backend = backends.load(settings)
+        backend, folder = backends.load(settings)
+        settings = replace(settings, model=str(folder))
         try:
             status = asyncio.run(host.until_stopped(partial(serve, settings, backend), _announce))
         finally:

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from mmhandoff.core import wire
 from mmhandoff.core.errors import (
     InvalidHandoffError,
+    InvalidRequestError,
     LimitExceededError,
     OverloadedError,
     UnavailableError,
@@ -33,15 +34,16 @@ class Admission:
         self._usual_seconds = 1.0  # of a request that succeeds
 
     @contextmanager
-    def admit(self, is_typical: bool = True) -> Iterator[None]:
+    def admit(self, is_typical: bool = True, num_answers: int = 1) -> Iterator[None]:
+        """Each answer of a request has its own keys and values, so it counts as a request."""
         try:
-            self._refuse_if_full()
+            self._refuse_if_full(num_answers)
             began = time.monotonic()
-            self.in_progress += 1
+            self.in_progress += num_answers
             try:
                 yield
             finally:
-                self.in_progress -= 1
+                self.in_progress -= num_answers
         except OverloadedError as error:
             # Those who are turned away come back together, so a whole request's time is asked for.
             hint = max(self._usual_seconds, error.retry_after or 0, _SHORTEST_HINT)
@@ -51,11 +53,20 @@ class Admission:
             seconds = time.monotonic() - began
             self._usual_seconds += _WEIGHT_OF_LATEST * (seconds - self._usual_seconds)
 
-    def _refuse_if_full(self) -> None:
+    def _refuse_if_full(self, num_answers: int) -> None:
         if self.is_draining:
             raise UnavailableError("service.draining", "the service is stopping; use another")
+        if num_answers > max(self._max_requests, 1):  # waiting would not help
+            message = f"n is {num_answers} but must be at most max_requests, {self._max_requests}"
+            raise InvalidRequestError("sampling.invalid", message, "n")
         if self.in_progress >= self._max_requests:
             message = f"{self.in_progress} requests are in progress, which is max_requests"
+            raise OverloadedError("overload.requests", message)
+        if self.in_progress + num_answers > self._max_requests:
+            message = (
+                f"n is {num_answers} and {self.in_progress} requests are in progress, "
+                f"but max_requests is {self._max_requests}"
+            )
             raise OverloadedError("overload.requests", message)
 
 

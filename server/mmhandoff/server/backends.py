@@ -18,8 +18,8 @@ from mmhandoff.server.settings import PrefillSettings, ServiceSettings
 _log = logging.getLogger("mmhandoff.server")
 
 
-def load(settings: ServiceSettings) -> Any:
-    """An `Engine` for prefill's settings, and otherwise an `Encoder`."""
+def load(settings: ServiceSettings) -> tuple[Any, Path]:
+    """An `Engine` for prefill's settings, and otherwise an `Encoder`; and the model's folder."""
     prefill = settings if isinstance(settings, PrefillSettings) else None
     known = entry_points(group="mmhandoff.engines" if prefill else "mmhandoff.encoders")
     if settings.engine not in known.names:
@@ -55,7 +55,7 @@ def load(settings: ServiceSettings) -> Any:
             f"engine {settings.engine!r} needs {missing}; install mmhandoff[{settings.engine}]",
         ) from None
     _log.info("loaded in %.1f s", time.monotonic() - began)
-    return loaded
+    return loaded, backend.folder
 
 
 def _engine_args(given: str) -> dict[str, Any]:

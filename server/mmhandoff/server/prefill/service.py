@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 
-from mmhandoff.adapters.interface import Engine, ReadsDeviceRows
+from mmhandoff.adapters.interface import DeclaresSampling, Engine, ReadsDeviceRows
 from mmhandoff.core import features, wire
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
@@ -21,7 +22,10 @@ from mmhandoff.server.admission import (
 )
 from mmhandoff.server.host import Stop, serving
 from mmhandoff.server.listening import bind
-from mmhandoff.server.prefill.text import TextStream
+from mmhandoff.server.prefill.checkpoint import recommended_sampling, response_format
+from mmhandoff.server.prefill.interleave import Answer, interleave
+from mmhandoff.server.prefill.text import Vocabulary
+from mmhandoff.server.prefill.writer import Writer
 from mmhandoff.server.settings import PrefillSettings
 from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport.intake import open_intake
@@ -33,7 +37,10 @@ from mmhandoff.v1 import handoff_pb2, prefill_pb2
 async def serve(
     settings: PrefillSettings, engine: Engine, stop: Stop | None = None
 ) -> AsyncIterator[str]:
-    """Serves for the length of the block, and gives its address."""
+    """Serves for the length of the block, and gives its address.
+
+    `settings.model` is the checkpoint's folder, or empty if the engine has none.
+    """
     reads_device_rows = isinstance(engine, ReadsDeviceRows) and engine.reads_device_rows
     if settings.gpu is not None and not reads_device_rows:
         message = f"engine {settings.engine!r} takes rows from host memory, so not by CUDA IPC"
@@ -62,14 +69,25 @@ class PrefillService:
         limits = {"max_prompt_tokens": self._max_tokens}
         if chunk_tokens := getattr(engine, "chunk_tokens", None):
             limits["chunk_tokens"] = chunk_tokens
-        self._info = service_info(settings, engine.model, transports, (), **limits)
+        self._vocabulary = Vocabulary(engine.tokenizer)
+        folder = Path(settings.model) if settings.model else None
+        self._format = response_format(folder, self._vocabulary)
+        declared = engine.sampling_features if isinstance(engine, DeclaresSampling) else ()
+        offered = [name for name in features.OF_ENGINES if name in declared]
+        offered += [
+            name for name in features.OF_PREFILL if name != "parse_response" or self._format
+        ]
+        self._recommended = recommended_sampling(folder, offered)
+        self._info = service_info(settings, engine.model, transports, offered, **limits)
 
     def is_idle(self) -> bool:
         return not self.admission.in_progress
 
     async def info(self, _: object) -> prefill_pb2.PrefillServiceInfoResponse:
         return prefill_pb2.PrefillServiceInfoResponse(
-            info=self._info, prefix_reuse=self._engine.prefix_reuse
+            info=self._info,
+            prefix_reuse=self._engine.prefix_reuse,
+            checkpoint_sampling=self._recommended,
         )
 
     async def check(self, request: prefill_pb2.CheckRequest) -> prefill_pb2.CheckResponse:
@@ -77,59 +95,82 @@ class PrefillService:
             await asyncio.to_thread(self._checked, request.handoff)
         return prefill_pb2.CheckResponse()
 
-    async def generate(
-        self, request: prefill_pb2.GenerateRequest
-    ) -> AsyncGenerator[prefill_pb2.GenerateResponse, None]:
-        with self.admission.admit():
+    async def generate(self, request: prefill_pb2.GenerateRequest) -> Answer:
+        sampling = Sampling.from_proto(request.sampling)
+        with self.admission.admit(num_answers=sampling.n):
             watch = Stopwatch()
-            sampling = Sampling.from_proto(request.sampling)
             required = [*request.required_features, *features.of_sampling(sampling)]
             require_features(required, self._info)
-            checked = await asyncio.to_thread(self._checked, request.handoff)
+            _require_known_tokens(sampling, self._engine.model.format.vocab_size)
+            checked, writers = await asyncio.to_thread(self._prepare, request, sampling)
             room = self._engine.context_tokens - checked.num_tokens
-            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
-            rows = RowReader(checked, self._intake)
-            async with aclosing(self._engine.generate(checked, rows, sampling)) as steps:
-                async with rows:
-                    watch.lap("check")
-                    step = await anext(steps)
-                watch.lap("prefill")
-                for transport, num_bytes in rows.fetched_bytes.items():
-                    self.metrics.row_bytes.labels(transport).inc(num_bytes)
-
-                text = TextStream(self._engine.tokenizer, sampling.stop)
-                for count in range(1, sampling.max_tokens + 1):
-                    response = prefill_pb2.GenerateResponse(
-                        token_ids=[step.token_id],
-                        logprobs=[step.logprob],
-                        text=text.push(step.token_id),
-                    )
-                    if step.is_end or text.has_stopped or count == sampling.max_tokens:
-                        break
+            answers = [
+                self._answer(checked, _for_engine(sampling, writer.index, room), writer, watch)
+                for writer in writers
+            ]
+            stream = interleave(answers, self._engine.prefix_reuse) if answers[1:] else answers[0]
+            async with aclosing(stream):
+                async for response in stream:
                     yield response
-                    response = prefill_pb2.GenerateResponse()
-                    if (following := await anext(steps, None)) is None:
-                        break
-                    step = following
 
-            watch.lap("decode")
-            watch.split("prefill", rows.waits)
-            response.text += text.flush()
-            finish = prefill_pb2.Finish(
-                reason="stop" if step.is_end or text.has_stopped else "length",
-                prompt_tokens=checked.num_tokens,
-                completion_tokens=count,
-                cached_tokens=step.cached_tokens,
-                timings_ms=watch.timings_ms,
-                fetched_bytes=rows.fetched_bytes.total(),
-                extensions=step.extensions,
-                transports=list(rows.fetched_bytes),
-            )
-            response.finish.CopyFrom(finish)
+    def _prepare(
+        self, request: prefill_pb2.GenerateRequest, sampling: Sampling
+    ) -> tuple[CheckedHandoff, list[Writer]]:
+        checked, new_parser = self._checked(request.handoff), None
+        # A schema holds from the first token, so its JSON is text even after an open `<think>`.
+        if self._format and sampling.parse_response and not sampling.json_schema:
+            new_parser = self._format.parsers(request.handoff.token_ids, sampling.tools_json)
+        with_pieces = request.sampling.HasField("top_logprobs")
+        parsers = (new_parser() if new_parser else None for _ in range(sampling.n))
+        return checked, [
+            Writer(self._vocabulary, sampling, index, with_pieces, parser)
+            for index, parser in enumerate(parsers)
+        ]
+
+    async def _answer(
+        self, checked: CheckedHandoff, sampling: Sampling, writer: Writer, watch: Stopwatch
+    ) -> Answer:
+        """The first answer stands for the request, in the metrics of its prompt and its stages."""
+        if not (is_first := writer.index == 0):
+            watch = Stopwatch()
+        rows = RowReader(checked, self._intake)
+        async with aclosing(self._engine.generate(checked, rows, sampling)) as steps:
+            async with rows:
+                watch.lap("check")
+                step = await anext(steps)
+            watch.lap("prefill")
+            for transport, num_bytes in rows.fetched_bytes.items():
+                self.metrics.row_bytes.labels(transport).inc(num_bytes)
+
+            for count in range(1, sampling.max_tokens + 1):
+                response = writer.write(step)
+                if step.is_end or writer.has_stopped or count == sampling.max_tokens:
+                    break
+                yield response
+                response = prefill_pb2.GenerateResponse()
+                if (following := await anext(steps, None)) is None:
+                    break
+                step = following
+
+        watch.lap("decode")
+        watch.split("prefill", rows.waits)
+        writer.end(response)
+        finish = prefill_pb2.Finish(
+            reason="stop" if step.is_end or writer.has_stopped else "length",
+            prompt_tokens=checked.num_tokens,
+            completion_tokens=count,
+            cached_tokens=step.cached_tokens,
+            timings_ms=watch.timings_ms,
+            fetched_bytes=rows.fetched_bytes.total(),
+            extensions=step.extensions,
+            transports=list(rows.fetched_bytes),
+        )
+        response.finish.CopyFrom(finish)
+        if is_first:
             self.metrics.observe(watch.timings_ms)
-            for kind in ("prompt", "cached", "completion"):
-                self.metrics.tokens.labels(kind).inc(getattr(finish, f"{kind}_tokens"))
-            yield response
+        for kind in ("prompt", "cached", "completion") if is_first else ("completion",):
+            self.metrics.tokens.labels(kind).inc(getattr(finish, f"{kind}_tokens"))
+        yield response
 
     def _checked(self, message: handoff_pb2.Handoff) -> CheckedHandoff:
         # Counted on the wire message: as values, tokens and runs take many times the memory.
@@ -146,3 +187,17 @@ class PrefillService:
             compatible_digests=self._settings.compatible_digest,
             limits=limits,
         )
+
+
+def _require_known_tokens(sampling: Sampling, vocab_size: int) -> None:
+    for name in ("logit_bias", "stop_token_ids"):
+        if (highest := max(getattr(sampling, name), default=0)) >= vocab_size:
+            message = f"{name} has the token {highest}, but the vocabulary has {vocab_size}"
+            raise InvalidRequestError("sampling.invalid", message, name)
+
+
+def _for_engine(sampling: Sampling, index: int, room: int) -> Sampling:
+    """One of the `n` answers, within the context. Its seed wraps as a signed 64-bit number."""
+    seed = None if sampling.seed is None else (sampling.seed + index + 2**63) % 2**64 - 2**63
+    max_tokens, min_tokens = min(sampling.max_tokens, room), min(sampling.min_tokens, room)
+    return replace(sampling, n=1, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens)

@@ -1,0 +1,190 @@
+"""Takes reasoning and tool calls out of an answer's text, by transformers' response templates.
+
+The library's stream loses the text of a call that it cannot read, and closes one that was cut off.
+So the stream only finds where each call lies, and a whole call is then parsed alone.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import regex  # type: ignore[import-untyped]  # the dialect of the templates
+from tokenizers import Tokenizer
+from transformers.cli.serving.utils import get_response_template
+from transformers.utils.chat_parsing import ResponseParser, parse_response
+
+from mmhandoff.core.errors import InvalidRequestError
+
+Template = Mapping[str, Any]
+Event = Mapping[str, Any]
+
+_CALLS = "tool_calls"
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+
+
+def find_template(own: Template | None, model_type: str | None) -> Template | None:
+    """The checkpoint's own, or else the one that transformers keeps for the model type."""
+    tokenizer = SimpleNamespace(response_template=own)
+    found: Template | None = get_response_template(
+        tokenizer, SimpleNamespace(model_type=model_type)
+    )
+    return found
+
+
+@dataclass
+class Parsed:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[tuple[str, str]] = field(default_factory=list)  # name, and arguments as JSON
+
+
+class ResponseFormat:
+    """How one model marks the parts of an answer."""
+
+    def __init__(self, template: Template, tokenizer: Tokenizer, special: Mapping[int, str]):
+        ResponseParser(template, prefix="")  # raises for a template that is wrong
+        self.template = template
+        self._tokenizer = tokenizer
+        self._anchor = regex.compile(_pattern(template, "start_anchor"), regex.DOTALL)
+        marked = [each for each in template["fields"].values() if _pattern(each, "open")]
+        markup = json.dumps(marked, ensure_ascii=False).replace("\\", "")
+        # The special tokens that a parser must be shown.
+        self.delimiter_ids = {token_id for token_id, text in special.items() if text in markup}
+
+    def parsers(self, prompt: Sequence[int], tools_json: str) -> Callable[[], Parser]:
+        """Makes a parser for each answer to this prompt."""
+        prefix, tools = self._last_turn(prompt), _tools(tools_json)
+        return lambda: Parser(self, prefix, tools)
+
+    def outline(self, with_calls: bool) -> Template:
+        """The template with every part left as text, and each call's delimiters kept."""
+        fields: dict[str, Any] = {}
+        for name, given in self.template["fields"].items():
+            opening, closing = _pattern(given, "open"), _pattern(given, "close")
+            if not opening:  # the leftover, whose close is the end token and would eat white space
+                fields[name] = {}
+            elif name != _CALLS:
+                fields[name] = {key: given[key] for key in _DELIMITERS if key in given}
+                fields[name]["transform"] = "{content}"
+            elif with_calls:
+                fields[name] = {
+                    "open_pattern": f"(?P<_open>{opening})(?P<_close>)",
+                    **({"close_pattern": f"(?P<_close>{closing})"} if closing else {}),
+                    "content_args": {"strip": False},
+                    "transform": ["{_open}", "{content}", "{_close}"],
+                }
+        return {"start_anchor_pattern": self._anchor.pattern, "fields": fields or {"content": {}}}
+
+    def _last_turn(self, prompt: Sequence[int]) -> str:
+        """What the prompt holds of the answer, such as an open `<think>` or a continued text."""
+        size = 16
+        while True:
+            tail = self._tokenizer.decode(list(prompt[-size:]), skip_special_tokens=False)
+            if anchors := list(self._anchor.finditer(tail)):
+                return str(tail[anchors[-1].start() :])
+            if size >= len(prompt):
+                return ""
+            size *= 8
+
+
+class Parser:
+    """One answer. White space beside markup is dropped, and all other text comes out somewhere."""
+
+    def __init__(self, form: ResponseFormat, prefix: str, tools: Mapping[str, Any]) -> None:
+        self.delimiter_ids = form.delimiter_ids
+        self._template, self._tools = form.template, tools
+        self._is_after_markup = False
+        self._space = ""  # which may turn out to end the reasoning
+        self._num_from_prompt = 0  # characters that the stream still holds, and must not send
+        outline = form.outline(with_calls=bool(tools))
+        self._stream = ResponseParser(outline, prefix=prefix)
+        self._read(self._stream.initial_events)
+        self._space = ""
+        _, held = ResponseParser(outline, prefix=prefix).finalize()
+        self._num_from_prompt = sum(len("".join(texts)) for _, texts in _parts(held))
+
+    def push(self, text: str, is_last: bool) -> Parsed:
+        events = self._stream.feed(text) if text else []
+        return self._read([*events, *self._stream.finalize()[1]] if is_last else events)
+
+    def _read(self, events: Sequence[Event]) -> Parsed:
+        parsed = Parsed()
+        for name, texts in _parts(events):
+            if not texts:
+                self._is_after_markup, self._space, self._num_from_prompt = True, "", 0
+                continue
+            whole = "".join(texts)
+            new = whole[self._num_from_prompt :]
+            self._num_from_prompt = max(0, self._num_from_prompt - len(whole))
+            if name == _CALLS and new and (calls := self._calls(*texts)):
+                parsed.calls += calls
+                self._is_after_markup = True
+                continue
+            if self._is_after_markup:
+                new = new[-len(whole.lstrip()) :] if whole.strip() else ""
+                self._is_after_markup = not whole.strip()
+            if name in _REASONING:
+                new = self._space + new
+                parsed.reasoning += new.rstrip()
+                self._space = new[len(new.rstrip()) :]
+            else:
+                parsed.text += new
+        return parsed
+
+    def _calls(self, opening: str, body: str, closing: str) -> list[tuple[str, str]]:
+        """Empty unless the text is wholly made of calls of the request's tools."""
+        spec = self._template["fields"][_CALLS]
+        if _pattern(spec, "close") and not closing:
+            return []
+        tag = spec.get("content_args", {}).get("tag_pattern")
+        if tag and regex.sub(tag, "", body, flags=regex.DOTALL).strip():  # the library skips it
+            return []
+        alone = {**self._template, "fields": {_CALLS: spec | {"repeats": False}}}
+        try:
+            text, tools = opening + body + closing, list(self._tools.values())
+            found = parse_response(text, alone, prefix="", tools=tools)[_CALLS]
+            return [self._call(each) for each in (found if isinstance(found, list) else [found])]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return []
+
+    def _call(self, call: Mapping[str, Any]) -> tuple[str, str]:
+        name, arguments = call["function"]["name"], call["function"].get("arguments", {})
+        if name not in self._tools or not isinstance(arguments, dict):
+            raise ValueError("not a call of a tool")
+        as_json = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        as_json.encode()  # raises for half of a surrogate pair, which no message can carry
+        return name, as_json
+
+
+def _parts(events: Sequence[Event]) -> Iterator[tuple[str, Sequence[str]]]:
+    """By field: some text; or a call's opening, body and closing; or none, at reasoning's edges."""
+    for event in events:
+        name, kind = event["field"], event["type"]
+        if name == _CALLS and kind == "region_close":
+            yield name, event["value"]
+        elif name != _CALLS and kind == "region_chunk":
+            yield name, [event["text"]]
+        elif name in _REASONING:
+            yield name, []
+
+
+def _pattern(spec: Mapping[str, Any], name: str) -> str:
+    """A delimiter is a pattern, a string or a list of strings. Empty: there is none."""
+    literals = [given] if isinstance(given := spec.get(name, []), str) else given
+    either = "|".join(map(regex.escape, sorted(literals, key=len, reverse=True)))
+    return str(spec.get(f"{name}_pattern", either))
+
+
+def _tools(tools_json: str) -> dict[str, Any]:
+    """By name."""
+    try:
+        tools = json.loads(tools_json or "[]")
+        return {tool.get("function", tool)["name"]: tool for tool in tools}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        message = f"tools is {tools_json!r:.80} but must be a JSON list of functions with names"
+        raise InvalidRequestError("sampling.invalid", message, "tools") from None
