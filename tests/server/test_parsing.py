@@ -188,3 +188,10 @@ async def test_special_tokens_are_written_on_request_but_not_the_one_that_ends_i
         assert await qwen3.says(script, parse_response=parses) == ("(1,2)", "", [])
         kept = await qwen3.says(script, parse_response=parses, skip_special_tokens=False)
         assert kept == (script, "", [])
+
+
+async def test_a_call_or_reasoning_that_the_prompt_began_is_finished(qwen3):
+    assert await qwen3.says(AS_JSON[20:], **continuing(AS_JSON[:20])) == ("", "", [CALL])
+    assert await qwen3.says("oops", **continuing(AS_JSON[:20])) == ("oops", "", [])
+    assert await qwen3.says(" Done.", **continuing(AS_JSON)) == ("Done.", "", [])
+    assert await qwen3.says(" b</think>c", **continuing("<think>a")) == ("c", " b", [])

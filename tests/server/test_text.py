@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
-from mmhandoff.server.prefill.text import TextStream
+from mmhandoff.server.prefill.text import TextStream, Vocabulary
 from tests.support.tiny_models import small_vocabulary
 
 TOKENIZER = small_vocabulary()
@@ -30,3 +31,25 @@ def test_no_part_of_a_stop_string_or_of_a_character_is_ever_sent(text, stop):
 def test_text_is_sent_as_soon_as_it_is_final():
     token_ids = [TOKENIZER.token_to_id(letter) for letter in "xabxa"]
     assert streamed(token_ids, ["abc"]) == ["x", "", "", "abx", "", "a"]
+
+
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens():
+    token_ids = [TOKENIZER.token_to_id(letter) for letter in "abaxaba"]
+    texts = ["".join(streamed(token_ids, ["aba"], least)) for least in (2, 3, 6, 7)]
+    assert texts == ["", "abax", "abax", "abaxaba"]
+
+
+@given(st.text())
+def test_byte_level_pieces_are_the_texts_own_bytes(text):
+    pieces = map(Vocabulary(TOKENIZER).piece, TOKENIZER.encode(text).ids)
+    assert b"".join(pieces) == text.encode()
+
+
+def test_byte_fallback_pieces_keep_their_spaces_and_parts_of_characters():
+    tokens = ["▁a", "é", "<0xC3>", "<0x0A>"]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens(["</s>"])
+    pieces = [Vocabulary(tokenizer).piece(token_id) for token_id in range(6)]
+    assert pieces == [b" a", "é".encode(), b"\xc3", b"\n", b"</s>", b""]

@@ -121,8 +121,8 @@ class Parser:
             whole = "".join(texts)
             new = whole[self._num_from_prompt :]
             self._num_from_prompt = max(0, self._num_from_prompt - len(whole))
-            if name == _CALLS and new and (calls := self._calls(*texts)):
-                parsed.calls += calls
+            if name == _CALLS and (calls := self._calls(*texts)):
+                parsed.calls += calls if new else []
                 self._is_after_markup = True
                 continue
             if self._is_after_markup:

@@ -11,9 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from mmhandoff.adapters.interface import Backend, DeviceRowSource, RowSource, Step
-from mmhandoff.adapters.transformers.language import Cache, LanguageModel, Sampler
+from mmhandoff.adapters.transformers.grammar import Grammar, index_tokens
+from mmhandoff.adapters.transformers.language import Cache, LanguageModel
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
+from mmhandoff.adapters.transformers.sampler import Sampler
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
+from mmhandoff.core import features
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.tensor import Array
@@ -24,6 +27,7 @@ T = TypeVar("T")
 
 class TransformersEngine:
     reads_device_rows = True
+    sampling_features = features.OF_ENGINES
 
     def __init__(self, backend: Backend) -> None:
         checkpoint = open_checkpoint(backend)
@@ -37,11 +41,19 @@ class TransformersEngine:
         self.chunk_tokens = backend.chunk_tokens
         # A request queues one step at a time here, so requests take turns chunk by chunk.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self._compiler = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        with checkpoint.load_errors():
+            vocab_size = self.model.format.vocab_size
+            self._tokens = index_tokens(self.tokenizer, vocab_size, self._language.end_ids)
 
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
-        language, sampler = self._language, Sampler(sampling)
+        language, grammar = self._language, None
+        if schema := sampling.json_schema:  # first, so that a refusal costs no prefill
+            loop = asyncio.get_running_loop()
+            grammar = await loop.run_in_executor(self._compiler, Grammar, self._tokens, schema)
+        sampler = Sampler(sampling, checked.handoff.token_ids, language.end_ids, grammar)
         keys, cache, cached_tokens = await self._run(self._begin, checked)
         for start in range(cached_tokens, checked.num_tokens, self.chunk_tokens):
             window = checked.window(start, min(start + self.chunk_tokens, checked.num_tokens))
@@ -49,19 +61,20 @@ class TransformersEngine:
                 language.prefill, cache, window, await self._rows(rows, window)
             )
 
-        def first_token() -> tuple[int, float]:
+        def first_step() -> Step:
             if keys:
                 self._prefixes.add(keys, language.states(cache))
-            return sampler.draw(language.logits(hidden))
+            return sampler.draw(language.logits(hidden), cached_tokens)
 
-        def token_after(token_id: int, index: int) -> tuple[int, float]:
+        def step_after(token_id: int, index: int) -> Step:
             positions = checked.decode_positions(index, index + 1)
-            return sampler.draw(language.logits(language.decode(cache, token_id, positions)))
+            logits = language.logits(language.decode(cache, token_id, positions))
+            return sampler.draw(logits, cached_tokens)
 
-        token_id, logprob = await self._run(first_token)
+        step = await self._run(first_step)
         for index in count(checked.num_tokens):
-            yield Step(token_id, logprob, token_id in language.end_ids, cached_tokens)
-            token_id, logprob = await self._run(token_after, token_id, index)
+            yield step
+            step = await self._run(step_after, step.token_id, index)
 
     async def _rows(self, source: RowSource, window: Window) -> Array | torch.Tensor:
         if not (isinstance(source, DeviceRowSource) and source.is_on_device):

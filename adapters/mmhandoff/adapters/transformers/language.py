@@ -1,4 +1,4 @@
-"""The language model, run on one window at a time, and its sampler. Every method blocks."""
+"""The language model, run on one window at a time. Every method blocks."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.checkpoint import Checkpoint
-from mmhandoff.core.errors import InternalError
-from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
 from mmhandoff.core.tensor import Array
 from mmhandoff.core.window import Window
 
@@ -28,7 +26,10 @@ class LanguageModel:
         self._row_shape = 1 + checkpoint.identity.deepstack_levels, checkpoint.identity.hidden_size
         self._stack = getattr(model.model, checkpoint.family.language_module)
         end = model.generation_config.eos_token_id
-        self.end_ids = frozenset(end if isinstance(end, list) else [end])
+        # Without a generation_config.json, as for Qwen3.5, only the tokenizer names a turn's end.
+        ends = [*(end if isinstance(end, list) else [end]), checkpoint.tokenizer.eos_token_id]
+        size = checkpoint.identity.format.vocab_size
+        self.end_ids = frozenset(each for each in ends if each is not None and 0 <= each < size)
         # A recurrent or sliding layer has overwritten what it held for an earlier token.
         self.can_cut_back = all(type(layer) is DynamicLayer for layer in self.new_cache().layers)
 
@@ -90,32 +91,3 @@ class LanguageModel:
         )
         hidden: torch.Tensor = output.last_hidden_state[0]
         return hidden
-
-
-class Sampler:
-    """Draws tokens as transformers' `generate` does, but from each request's own generator."""
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
-        self._generator = torch.Generator()
-        if sampling.seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(sampling.seed)
-
-    def draw(self, logits: torch.Tensor) -> tuple[int, float]:
-        """A token from `[vocabulary]` logits, and its log-probability before any option."""
-        logits, sampling = logits.float().cpu(), self._sampling
-        if not logits.isfinite().all():
-            message = "the model's logits are NaN or infinite; is its dtype too narrow?"
-            raise InternalError("engine.not_finite", message)
-        if sampling.temperature < GREEDY_BELOW:
-            token = int(logits.argmax())
-        else:
-            scores = logits[None] / sampling.temperature
-            if sampling.top_k:
-                scores = TopKLogitsWarper(sampling.top_k)(None, scores)
-            if sampling.top_p < 1:
-                scores = TopPLogitsWarper(sampling.top_p)(None, scores)
-            token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
-        return token, float(logits.log_softmax(-1)[token])
