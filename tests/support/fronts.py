@@ -73,8 +73,9 @@ class Front:
         """The model's own call goes back to it as the client gave it, with a result."""
         request = ask(image(files.picture()), "What is the weather here?", tools=[WEATHER])
         forced = {"type": "function", "function": {"name": "weather"}}
-        first = await self.create(request | {"max_tokens": 200}, tool_choice=forced, temperature=0)
+        first = await self.create(request | {"max_tokens": 600}, tool_choice=forced, temperature=0)
         message = first.choices[0].message
+        assert message.tool_calls, first
         [call] = message.tool_calls
         assert call.function.name == "weather"
         jsonschema.validate(json.loads(call.function.arguments), SCHEMA)

@@ -15,7 +15,18 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import typer
 
-from mmhandoff.cli import check, conformance, diff, dynamo, encode, inspect, run, serve
+from mmhandoff.cli import (
+    check,
+    conformance,
+    diff,
+    dynamo,
+    encode,
+    gateway,
+    inspect,
+    run,
+    serve,
+    vllm,
+)
 from mmhandoff.cli.flags import command
 from mmhandoff.cli.terminal import show_error
 from mmhandoff.core.errors import MMHandoffError
@@ -27,6 +38,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(command(run.run))
+app.command("serve")(command(gateway.serve, own_help=gateway.OWN_HELP))
 app.command("encoder")(command(serve.encoder, without=serve.EXTENSION_LIMITS))
 app.command("prefill")(command(serve.prefill, without=serve.MEDIA_LIMITS))
 app.command("encode")(command(encode.encode))
@@ -41,6 +53,7 @@ workers = typer.Typer(
 workers.command("encode")(command(dynamo.encode))
 workers.command("generate")(command(dynamo.generate))
 app.add_typer(workers, name="dynamo")
+app.add_typer(vllm.app, name="vllm")
 
 
 def main(on_error: Callable[[MMHandoffError], None] = show_error) -> None:

@@ -25,7 +25,7 @@ def _running(help: str) -> Any:
     return option(help=help, rich_help_panel="Services that are running")
 
 
-def _started(help: str, **more: Any) -> Any:
+def started(help: str, **more: Any) -> Any:
     return option(help=help, rich_help_panel="Services that are started here", **more)
 
 
@@ -86,8 +86,8 @@ class EncoderService:
     tls_ca: Annotated[Path | None, _running("Reach them by TLS, trusting this CA.")] = None
     tls_cert: Annotated[Path | None, _running("A certificate to show them.")] = None
     tls_key: Annotated[Path | None, _running(HELP["tls_key"])] = None
-    device: Annotated[str | None, _started(HELP["device"])] = None
-    dtype: Annotated[str | None, _started(HELP["dtype"])] = None
+    device: Annotated[str | None, started(HELP["device"])] = None
+    dtype: Annotated[str | None, started(HELP["dtype"])] = None
 
     def addresses(self) -> dict[str, Any]:
         return {"encoder": self.encoder or None}
@@ -130,8 +130,8 @@ class EncoderService:
 @dataclass(frozen=True)
 class Services(EncoderService):
     prefill: Annotated[str | None, _running("A prefill service's address.")] = None
-    engine: Annotated[str | None, _started("The prefill service's back end.")] = None
-    chunk_tokens: Annotated[int | None, _started(HELP["chunk_tokens"], min=1)] = None
+    engine: Annotated[str | None, started("The prefill service's back end.")] = None
+    chunk_tokens: Annotated[int | None, started(HELP["chunk_tokens"], min=1)] = None
 
     def addresses(self) -> dict[str, Any]:
         return super().addresses() | {"prefill": self.prefill}

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Protocol
@@ -29,8 +29,7 @@ from mmhandoff.server.telemetry import Metrics
 _log = logging.getLogger("mmhandoff.server")
 
 _POLL_SECONDS = 0.02
-
-
+_BACKLOG = 2048  # a load tester opens all of its connections at once
 _GRACE_SECONDS = 1.0  # for last messages to leave, once the work is done
 
 
@@ -126,24 +125,41 @@ async def serving(
 async def _status_page(
     address: str, metrics: Metrics, is_ready: Callable[[], bool]
 ) -> AsyncIterator[None]:
-    async def scrape(_: web.Request) -> web.Response:
-        body = generate_latest(metrics.registry)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
-
     async def ready(_: web.Request) -> web.Response:
         if is_ready():
             return web.Response(text="ready\n")
         return web.Response(text="draining\n", status=503)
 
+    async with serving_http([metrics_route(metrics), web.get("/ready", ready)], address) as bound:
+        _log.info("metrics on %s", bound)
+        yield
+
+
+def metrics_route(metrics: Metrics) -> web.RouteDef:
+    async def scrape(_: web.Request) -> web.Response:
+        body = generate_latest(metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return web.get("/metrics", scrape)
+
+
+@asynccontextmanager
+async def serving_http(routes: Iterable[web.RouteDef], address: str) -> AsyncIterator[str]:
+    """A route is cancelled when its caller disconnects."""
     application = web.Application()
-    application.add_routes([web.get("/metrics", scrape), web.get("/ready", ready)])
-    runner = web.AppRunner(application, access_log=None, logger=_silent(), shutdown_timeout=1)
+    application.add_routes(routes)
+    runner = web.AppRunner(
+        application,
+        access_log=None,
+        logger=_silent(),
+        shutdown_timeout=1,
+        handler_cancellation=True,
+    )
     await runner.setup()
     try:
         listener = listen_on(address)
-        await web.SockSite(runner, listener).start()
-        _log.info("metrics on %s", join_address(*listener.getsockname()[:2]))
-        yield
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        yield join_address(*listener.getsockname()[:2])
     finally:
         await runner.cleanup()
 

@@ -39,16 +39,15 @@ class Metrics:
         self.queue_depth = Gauge(
             "mmhandoff_queue_depth", "Work that has not ended.", ["queue"], registry=self.registry
         )
-        self._stages = Histogram(
-            "mmhandoff_stage_seconds",
-            "Time per stage.",
-            ["stage"],
-            buckets=_SECONDS,
-            registry=self.registry,
-        )
+        self._stages = self.histogram("stage_seconds", "Time per stage.", "stage")
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"mmhandoff_{name}", meaning, registry=self.registry).set_function(read)
+
+    def histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(
+            f"mmhandoff_{name}", meaning, labels, buckets=_SECONDS, registry=self.registry
+        )
 
     def observe(self, timings_ms: Mapping[str, float]) -> None:
         for stage, milliseconds in timings_ms.items():
