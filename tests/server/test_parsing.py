@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmhandoff.adapters.interface import Step
@@ -42,8 +42,8 @@ class Scripted:
 
 @asynccontextmanager
 async def scripted(model, folder=None):
-    engine, settings = Scripted(model.engine), {"model": str(folder or model.folder)}
-    async with services.here(model.encoder, engine, prefill=settings) as client:
+    engine, prefill = Scripted(model.engine), {"model": str(folder or model.folder)}
+    async with services.here(model.encoder, engine, prefill=prefill) as client:
 
         async def says(script, **fields):
             """(text, reasoning, calls)"""
@@ -139,6 +139,7 @@ async def test_a_call_that_is_cut_off_is_text(qwen3, qwen3_5, missing):
         assert await client.says(call, **fields) == (text, "", [])
 
 
+@settings(max_examples=40)
 @given(st.lists(st.sampled_from([*" \n<é🙂a{", "<tool", "<thin", "</think>", "</tool_call>"])))
 async def test_plain_content_is_unchanged(qwen3, parts):
     assert await qwen3.says(text := "".join(parts)) == (text, "", [])

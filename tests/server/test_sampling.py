@@ -195,9 +195,10 @@ async def test_a_model_that_wants_spaces_and_control_tokens_still_finishes_its_j
     controls = dict.fromkeys(tokenizer.get_added_tokens_decoder(), 100)
     bias = controls | {tokenizer.token_to_id("Ġ"): 50}
     options = {"logit_bias": bias, "max_tokens": 400, "skip_special_tokens": False}
-    answer = await client.chat(body | obeying(SCHEMA) | options).result()
+    padded = SCHEMA | {"x-guidance": {"whitespace_pattern": " +"}}
+    answer = await client.chat(body | obeying(padded) | options).result()
     jsonschema.validate(json.loads(answer.text), SCHEMA)
-    assert " " * 20 in answer.text and not controls.keys() & answer.token_ids[:-1]
+    assert ': "' in answer.text and not controls.keys() & answer.token_ids[:-1]
 
 
 async def test_json_object_gives_an_object(qwen, client, body):

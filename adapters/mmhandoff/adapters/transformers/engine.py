@@ -27,7 +27,6 @@ T = TypeVar("T")
 
 class TransformersEngine:
     reads_device_rows = True
-    sampling_features = features.OF_ENGINES
 
     def __init__(self, backend: Backend) -> None:
         checkpoint = open_checkpoint(backend)
@@ -42,9 +41,12 @@ class TransformersEngine:
         # A request queues one step at a time here, so requests take turns chunk by chunk.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         self._compiler = ThreadPoolExecutor(1, thread_name_prefix="grammar")
-        with checkpoint.load_errors():
-            vocab_size = self.model.format.vocab_size
-            self._tokens = index_tokens(self.tokenizer, vocab_size, self._language.end_ids)
+        self.sampling_features = set(features.OF_ENGINES)
+        if end_ids := self._language.end_ids:
+            with checkpoint.load_errors():
+                self._tokens = index_tokens(self.tokenizer, self.model.format.vocab_size, end_ids)
+        else:  # nothing could follow the JSON
+            self.sampling_features.remove("response_format")
 
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,17 @@ from tokenizers import Tokenizer
 
 from mmhandoff.core.errors import InvalidRequestError
 
-# Room for a new line and its indent. With no bound, a weak model pads until `max_tokens`.
-_WHITESPACE = r"[ \n\t]{1,24}"
+# These outrank a schema's own "x-guidance", which could otherwise have keywords ignored.
+_OPTIONS: Any = {
+    "lenient": False,
+    "coerce_one_of": False,
+    # With free white space a weak model pads until `max_tokens`. A bounded `whitespace_pattern`
+    # does not stop that in llguidance 1.7, which lets the pattern repeat.
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+}
 
 
 def index_tokens(tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> LLTokenizer:
@@ -26,15 +36,7 @@ class Grammar:
 
     def __init__(self, tokens: LLTokenizer, schema: str) -> None:
         try:
-            grammar = LLMatcher.grammar_from_json_schema(
-                schema,
-                # Otherwise a schema's own "x-guidance" could have keywords ignored.
-                overrides={
-                    "whitespace_pattern": _WHITESPACE,
-                    "lenient": False,
-                    "coerce_one_of": False,
-                },
-            )
+            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_OPTIONS)
         except ValueError as error:
             raise _unenforceable(str(error)) from None
         limits = LLParserLimits(verbose_errors=False)
