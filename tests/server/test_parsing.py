@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmhandoff.adapters.interface import Step
 from mmhandoff.core import MMHandoffError
 from tests.support import services
 from tests.support.chats import ask
+from tests.support.scripted import Scripted
 
 PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}}
 FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": PARAMETERS}}
@@ -25,19 +25,6 @@ AS_XML = (
     "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
 )
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-class Scripted:
-    context_tokens, prefix_reuse = 16384, False
-    sampling_features = ("response_format",)
-
-    def __init__(self, real):
-        self.model, self.tokenizer, self.script = real.model, real.tokenizer, ""
-
-    async def generate(self, checked, rows, sampling):
-        for token_id in self.tokenizer.encode(self.script).ids:
-            yield Step(token_id, 0.0, False, 0)
-        yield Step(self.tokenizer.token_to_id("<|im_end|>"), 0.0, True, 0)
 
 
 @asynccontextmanager

@@ -177,7 +177,9 @@ class Sampling(_message.Message):
     n: _builtins.int
     """How many answers to draw, from 1 to 128. Answer i has the seed `seed` + i. Absent: 1."""
     json_schema: _builtins.str
-    """A JSON Schema that the answer must obey. Empty: any text. Feature "response_format"."""
+    """A JSON Schema that the answer must obey. Empty: any text. Feature "response_format".
+    The answer may end once the JSON is whole, whatever `ignore_eos` and `min_tokens` say.
+    """
     keep_special_tokens: _builtins.bool
     """Write special tokens into the text. Feature "skip_special_tokens"."""
     parse_response: _builtins.bool
