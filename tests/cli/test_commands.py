@@ -26,6 +26,17 @@ def mmhandoff(*words, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+def test_each_of_n_answers_is_printed_whole(qwen, qwen_services, tmp_path):
+    request = ask("What is", temperature=1, seed=3)
+    (path := tmp_path / "request.json").write_text(json.dumps(request | {"n": 2}))
+    words = ["run", "--requests", path, *(f"--{k}={v}" for k, v in qwen_services.items())]
+    first, second = (qwen.oracle.answer(request | {"seed": seed}) for seed in (3, 4))
+    choices = json.loads(mmhandoff(*words, "--json").stdout)["choices"]
+    assert [each["token_ids"] for each in choices] == [first.token_ids, second.token_ids]
+    printed = f"{first.text.lstrip()}\n[answer 2] {second.text.lstrip()}\n"
+    assert mmhandoff(*words).stdout == printed
+
+
 def test_a_file_of_requests_gives_a_line_each_and_a_bad_one_fails_alone(qwen, files, tmp_path):
     good = [files.mixed(), ask("What is")]
     bodies = [good[0], ask(image("missing.png")), ask(video(files.picture())), good[1]]

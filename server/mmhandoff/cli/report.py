@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from rich.filesize import decimal
 
-from mmhandoff.client import Answer
+from mmhandoff.client import Answer, Delta
 from mmhandoff.core import Handoff, Item, to_bytes
 from mmhandoff.diagnostics.wording import counted
 
@@ -28,7 +29,7 @@ _MAX_TIMES = 8
 
 
 def record(answer: Answer, with_layout: bool) -> dict[str, Any]:
-    fields = {
+    fields: dict[str, Any] = {
         "text": answer.text,
         "token_ids": answer.token_ids,
         "logprobs": answer.logprobs,
@@ -36,7 +37,33 @@ def record(answer: Answer, with_layout: bool) -> dict[str, Any]:
         "usage": asdict(answer.usage),
         "timings": answer.timings,
     }
+    if len(answer.choices) > 1 or any(
+        each.top_logprobs or each.reasoning or each.tool_calls for each in answer.choices
+    ):
+        fields["choices"] = list(map(_choice, answer.choices))
     return fields | _layout(answer.handoff) if with_layout else fields
+
+
+def _choice(choice: Delta) -> dict[str, Any]:
+    return {
+        "text": choice.text,
+        "reasoning": choice.reasoning,
+        "tool_calls": [call._asdict() for call in choice.tool_calls],
+        "token_ids": choice.token_ids,
+        "logprobs": choice.logprobs,
+        "top_logprobs": [[(t.token_id, t.logprob) for t in top] for top in choice.top_logprobs],
+        "finish_reason": choice.finish_reason,
+    }
+
+
+def beyond_the_text(answer: Answer) -> Iterator[str]:
+    """Whatever else the model said, for a person who has been shown the first answer's text."""
+    for choice in answer.choices:
+        if choice.index:
+            yield f"[answer {choice.index + 1}] {choice.text.lstrip()}"
+        if choice.reasoning:
+            yield f"[reasoning] {choice.reasoning}"
+        yield from (f"[call] {call.name} {call.arguments}" for call in choice.tool_calls)
 
 
 def _layout(handoff: Handoff) -> dict[str, Any]:

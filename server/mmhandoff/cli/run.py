@@ -105,7 +105,8 @@ async def _answer_all(
         elif as_json:
             print(json.dumps(report.record(outcome, layout)), flush=True)
         else:
-            print("" if streams_text else outcome.text.lstrip(), flush=True)
+            text = "" if streams_text else outcome.text.lstrip()
+            print(text, *report.beyond_the_text(outcome), sep="\n", flush=True)
             print(f"\n{report.summary(outcome)}\n", file=sys.stderr)
         return isinstance(outcome, MMHandoffError)
 
@@ -121,7 +122,8 @@ async def _outcome(stream: AsyncStream, streams_text: bool) -> Answer | MMHandof
     try:
         async with stream:
             async for delta in stream:
-                if streams_text and (text := delta.text if has_begun else delta.text.lstrip()):
+                is_shown = streams_text and not delta.index
+                if is_shown and (text := delta.text if has_begun else delta.text.lstrip()):
                     print(text, end="", flush=True)
                     has_begun = True
             return await stream.result()
