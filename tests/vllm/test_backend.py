@@ -6,16 +6,29 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import patch
 
+import jsonschema
+import numpy as np
 import pytest
+import typer
+from typer.testing import CliRunner
+from vllm import EngineArgs, SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.vllm.engine import VllmEngine
+from mmhandoff.cli import flags
 from mmhandoff.client import AsyncClient
-from mmhandoff.core import Limits
+from mmhandoff.core import Limits, features
+from mmhandoff.server import backends
+from mmhandoff.server.settings import PrefillSettings
 from tests.support import services
 from tests.support.chats import ask, image, video
-from tests.support.oracle import differences
+from tests.support.fronts import SCHEMA
+from tests.support.greedy import greedy_answer
+from tests.support.oracle import TOLERANCE, differences
 from tests.support.refusals import refused
 from tests.vllm.environment import SMALL
 
@@ -32,12 +45,17 @@ def greedy(qwen, files):
 
 @pytest.fixture(scope="module")
 def engine(qwen, greedy, tmp_path_factory):
-    """Its checkpoint asks for sampling, and ends at the last token of `greedy`'s answer."""
+    """Its checkpoint asks for sampling, and ends at the last token of `greedy`'s answer.
+
+    Its reasoning parser must not hold a schema back.
+    """
     folder = shutil.copytree(qwen.folder, tmp_path_factory.mktemp("defaults") / "model")
     defaults = {"do_sample": True, "temperature": 1.5, "repetition_penalty": 2.0, "top_k": 50}
     defaults["eos_token_id"] = [qwen.oracle.end, greedy[1].token_ids[-1]]
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    started = VllmEngine(backend(folder, **SMALL, ec_transfer_config=None))
+    started = VllmEngine(
+        backend(folder, **SMALL, ec_transfer_config=None, reasoning_parser="qwen3")
+    )
     yield started
     started.close()
 
@@ -79,6 +97,143 @@ async def test_a_caller_that_leaves_aborts_its_request(client, engine):
     finally:
         await engine._llm.resume_generation()
     assert len((await client.chat(ask("What is", max_tokens=1)).result()).token_ids) == 1
+
+
+@pytest.fixture(scope="module")
+def ends(qwen, greedy):
+    return [qwen.oracle.end, greedy[1].token_ids[-1]]
+
+
+async def test_every_sampling_option_is_offered(client):
+    assert set(features.OF_ENGINES) <= set((await client.prefill_info()).info.features)
+
+
+async def test_options_in_one_batch_choose_tokens_as_defined_and_leave_logprobs_raw(
+    client, qwen, greedy, ends
+):
+    request = greedy[0] | {"max_tokens": 32, "top_logprobs": 3}
+    endless = request | {"ignore_eos": True}
+    plain = greedy_answer(qwen.oracle, endless, ends).token_ids
+    requests = [
+        request,
+        endless,
+        endless | {"frequency_penalty": -2},
+        endless | {"presence_penalty": -2},
+        endless | {"repetition_penalty": 0.5},
+        endless | {"repetition_penalty": 2, "frequency_penalty": 0.3, "logit_bias": {70: 9}},
+        endless | {"logit_bias": {plain[0]: -100}},
+        endless | {"stop_token_ids": [plain[-3]]},
+        request | {"stop_token_ids": [plain[1]]},
+        request | {"stop_token_ids": [plain[1]], "max_tokens": 2, "min_tokens": 2},
+        request | {"min_tokens": 12, "logit_bias": {ends[1]: 100}},
+    ]
+    answers = await asyncio.gather(*(client.chat(each).result() for each in requests))
+    assert len({answer.token_ids for answer in answers}) == len(requests)
+    for each, answer in zip(requests, answers, strict=True):
+        expected = greedy_answer(qwen.oracle, each, ends)
+        assert list(answer.token_ids) == expected.token_ids, each
+        assert answer.finish_reason == expected.finish_reason
+        assert answer.logprobs == pytest.approx(expected.chosen(expected.raw), abs=TOLERANCE)
+        top = np.array([[one[:2] for one in at] for at in answer.choices[0].top_logprobs])
+        np.testing.assert_array_equal(top[..., 0], expected.raw.topk(3).indices)
+        np.testing.assert_allclose(top[..., 1], expected.raw.topk(3).values, 0, TOLERANCE)
+
+
+async def test_min_p_cuts_tokens_far_less_likely_than_the_likeliest(client, greedy):
+    request = greedy[0] | {"max_tokens": 40, "ignore_eos": True, "seed": 1, "top_logprobs": 1}
+
+    async def lowest_share(**options):
+        [answer] = (await client.chat(request | options).result()).choices
+        best = [at[0].logprob for at in answer.top_logprobs]
+        return np.exp(np.subtract(answer.logprobs, best).min())
+
+    assert await lowest_share() < 0.5 <= await lowest_share(min_p=0.5) < 1
+
+
+async def test_options_that_would_end_the_worker_fail_alone_or_are_bounded(client, greedy):
+    request = greedy[0] | {"min_tokens": 2, "stop_token_ids": list(range(128))}
+    with refused("sampling.invalid", "128 stop and end-of-sequence tokens"):
+        await client.chat(request).result()
+    with refused("sampling.invalid", "stop_token_ids", "128"):
+        await client.chat(greedy[0] | {"stop_token_ids": list(range(129))}).result()
+    for penalty in (1e-300, 1e29):
+        extreme = {"repetition_penalty": penalty, "temperature": 0.01, "min_p": 0.1}
+        assert (await client.chat(greedy[0] | extreme).result()).token_ids
+
+
+def obeying(request, schema):
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return request | {"response_format": form, "max_tokens": 200}
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_eos": True, "min_tokens": 150}])
+async def test_an_answer_obeys_its_schema_and_ends_with_it(client, engine, greedy, ends, options):
+    # vLLM allows any amount of white space, and a random model would write nothing else.
+    tokens = range(engine.tokenizer.get_vocab_size())
+    blanks = {token: -100 for token in tokens if engine.tokenizer.decode([token]).isspace()}
+    blanks[ends[1]] = -100  # it is no special token, so it would be written after the JSON
+    request = obeying(greedy[0], SCHEMA) | options | {"top_logprobs": 20, "logit_bias": blanks}
+    [answer] = (await client.chat(request).result()).choices
+    assert answer.finish_reason == "stop"
+    jsonschema.validate(json.loads(answer.text), SCHEMA)
+    # As the manual says, these log-probs are among the tokens that the schema allows.
+    assert 0 < len(answer.top_logprobs[0]) < 20
+    assert sum(np.exp(each.logprob) for each in answer.top_logprobs[0]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "colour"},
+        {"$ref": "#/$defs/missing"},
+        {"type": "string", "pattern": "["},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"enum": []},
+        {"properties": 7},
+        {"$ref": "#"},  # it compiles, but allows no token
+    ],
+)
+async def test_a_bad_schema_fails_alone(client, qwen, greedy, ends, schema):
+    request = greedy[0] | {"max_tokens": 16, "ignore_eos": True}
+    beside = asyncio.ensure_future(client.chat(request).result())
+    with refused("sampling.invalid", "JSON schema"):
+        await client.chat(obeying(request, schema)).result()
+    assert list((await beside).token_ids) == greedy_answer(qwen.oracle, request, ends).token_ids
+
+
+async def test_a_schema_that_only_vllms_scheduler_refuses_fails_the_same_way(client, greedy):
+    def accept(params, *_):
+        if params.structured_outputs:
+            params.structured_outputs._backend = "xgrammar"
+
+    with (
+        patch.object(SamplingParams, "_validate_structured_outputs", accept),
+        refused("sampling.invalid", "JSON schema", "colour"),
+    ):
+        await client.chat(obeying(greedy[0], {"type": "colour"})).result()
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "cap"),
+    [([], {}, 0), (["--chunk-tokens=512"], {}, 512), ([], {"MMHANDOFF_CHUNK_TOKENS": "512"}, 512)],
+)
+def test_a_step_is_sized_as_by_vllms_server_and_capped_only_if_asked(qwen, words, variables, cap):
+    def prefill(settings: PrefillSettings):
+        backends.load(settings)
+
+    app, given = typer.Typer(), {name: SMALL[name] for name in SMALL if name != "max_num_seqs"}
+    app.command()(flags.command(prefill))
+    words = [*words, f"--model={qwen.folder}", "--engine=vllm", "--engine-args", json.dumps(given)]
+    server = UsageContext.OPENAI_API_SERVER
+    with (
+        patch.object(AsyncLLM, "from_vllm_config") as start,
+        patch.object(EngineArgs, "get_batch_defaults", return_value=({server: 8192}, {server: 9})),
+    ):
+        CliRunner().invoke(app, words, env=variables, catch_exceptions=False)
+    [config] = start.call_args.args
+    scheduler = config.scheduler_config
+    assert (scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold) == (8192, cap)
+    assert config.model_config.multimodal_config.language_model_only
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 from vllm import EngineArgs
+from vllm.config import CompilationConfig
 
 from mmhandoff.adapters.vllm import describe, engine_args, render
+from mmhandoff.adapters.vllm.target import without_tower
 from mmhandoff.core.positions import with_implied_positions
 from tests.support.chats import ask, image, video
 from tests.support.layouts import edit
@@ -82,6 +84,18 @@ def test_only_the_plugin_can_do_without_the_tower(qwen, given):
     assert target_of(qwen, **given).max_item_rows == target_of(qwen).max_item_rows
     with refused("setting.invalid", "deepstack"):
         target_of(qwen, **given, **stock(qwen))
+
+
+def test_a_front_leaves_the_tower_out_unless_it_is_needed(qwen):
+    graphs = {"cudagraph_mm_encoder": True}
+    assert without_tower(qwen.folder, compilation_config=0)["language_model_only"]
+    for given in (
+        stock(qwen),
+        {"language_model_only": False},
+        {"compilation_config": graphs},
+        {"compilation_config": CompilationConfig(**graphs)},
+    ):
+        assert not without_tower(qwen.folder, **given).get("language_model_only")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import os
 import uuid
 from collections.abc import AsyncGenerator
@@ -14,15 +13,17 @@ from typing import Any
 from mmhandoff.adapters.defaults import Default
 from mmhandoff.adapters.interface import Backend, RowSource, Step, TimedRowSource
 from mmhandoff.adapters.vllm import calls
+from mmhandoff.adapters.vllm.sampling import bad_schema, offered, sampling_params, steps
 from mmhandoff.adapters.vllm.target import describe, without_tower
 from mmhandoff.core.checked import CheckedHandoff
-from mmhandoff.core.errors import InternalError, InvalidRequestError, MMHandoffError
-from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
+from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
+from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.tensor import Lease
 from mmhandoff.transport.intake import IntakeSettings
 from mmhandoff.transport.threads import run_to_end
 
 _ASKING_SECONDS = 1.0  # the longest that an answer's end waits for the workers' timings
+_NOT_COMPILED = "Invalid structured outputs:"  # of a schema that had passed vLLM's first check
 
 # If the operator has set the first variable of a group, none of that group is set here.
 _ENVIRONMENT = (
@@ -66,6 +67,7 @@ class VllmEngine:
         # Its workers may have cut the context down to what their memory holds.
         self.context_tokens: int = config.model_config.max_model_len
         self.prefix_reuse = bool(config.cache_config.enable_prefix_caching)
+        self.sampling_features = offered(config)
 
     @classmethod
     def with_intake(cls, backend: Backend, intake: IntakeSettings) -> VllmEngine:
@@ -74,25 +76,38 @@ class VllmEngine:
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
-        prompt, params = await self._render(checked, rows, _sampling_params(sampling))
-        outputs = calls.generate(self._llm, self._target, prompt, params, uuid.uuid4().hex)
+        params = await asyncio.to_thread(sampling_params, self._llm, sampling)
+        prompt, params = await self._render(checked, rows, params)
+        outputs = self._outputs(prompt, params)
         async with AsyncExitStack() as at_end, aclosing(outputs):
             asking = None
             async for output in outputs:
                 if asking is None:  # beside the answer, so that only its last token waits
                     asking = asyncio.create_task(self._credit_waits(rows, params))
                     at_end.push_async_callback(asyncio.wait, [asking], timeout=_ASKING_SECONDS)
-                (new,) = output.outputs
-                for number, token_id in enumerate(new.token_ids, 1):
-                    logprob = new.logprobs[number - 1][token_id].logprob
-                    if not math.isfinite(logprob):
-                        message = "the model's logits are NaN or infinite; is its dtype too narrow?"
-                        raise InternalError("engine.not_finite", message)
-                    is_end = new.finish_reason == "stop" and number == len(new.token_ids)
-                    yield Step(token_id, logprob, is_end, output.num_cached_tokens or 0)
+                for step in steps(output, sampling.top_logprobs):
+                    yield step
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    async def _outputs(self, prompt: Any, params: Any) -> AsyncGenerator[Any, None]:
+        # With a reasoning parser, vLLM would otherwise hold a schema back until reasoning ends.
+        outputs = calls.generate(
+            self._llm, self._target, prompt, params, uuid.uuid4().hex, reasoning_ended=True
+        )
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+        except MMHandoffError as error:
+            if error.rule == "engine.refused" and _NOT_COMPILED in error.message:
+                raise bad_schema(error.message.partition(_NOT_COMPILED)[2]) from None
+            # vLLM gives no cause for this or for a failed fetch, but the workers name the latter.
+            has_no_cause = error.rule == "engine.request_failed" and error.__cause__ is None
+            if has_no_cause and params.structured_outputs and self._target.has_worker_extension:
+                raise bad_schema("no token could continue the answer; see vLLM's log") from None
+            raise
 
     async def _credit_waits(self, rows: RowSource, params: Any) -> None:
         with suppress(Exception):  # the answer itself reports an engine that has died
@@ -149,24 +164,3 @@ def _arguments(backend: Backend, intake: IntakeSettings) -> dict[str, Any]:
     if not backend.prefix_cache_bytes:
         flags["enable_prefix_caching"] = False
     return without_tower(backend.folder, intake=asdict(intake), **flags | dict(given))
-
-
-def _sampling_params(sampling: Sampling) -> Any:
-    """Stop strings and text are the service's business."""
-    from vllm import SamplingParams
-    from vllm.exceptions import VLLMClientError
-    from vllm.sampling_params import RequestOutputKind
-
-    try:
-        return SamplingParams(
-            max_tokens=sampling.max_tokens,
-            temperature=0 if sampling.temperature < GREEDY_BELOW else sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is none
-            logprobs=0,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
-    except (VLLMClientError, ValueError) as error:
-        raise InvalidRequestError("sampling.invalid", f"vLLM: {error}") from None

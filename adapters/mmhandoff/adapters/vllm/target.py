@@ -77,10 +77,14 @@ def engine_args(
 
 def without_tower(model: str | os.PathLike[str], **given: Any) -> dict[str, Any]:
     """`engine_args` for an engine that gets no raw media. vLLM's own models keep their tower."""
-    overrides = given.get("hf_overrides", {})
-    if isinstance(overrides, Mapping) and all(
+    overrides, compilation = given.get("hf_overrides", {}), given.get("compilation_config")
+    has_plugin = isinstance(overrides, Mapping) and all(
         name in ARCHITECTURES.values() for name in overrides.get("architectures", ())
-    ):
+    )
+    options = (
+        compilation if isinstance(compilation, Mapping) else getattr(compilation, "__dict__", {})
+    )
+    if has_plugin and not options.get("cudagraph_mm_encoder"):  # vLLM would refuse to start
         given.setdefault("language_model_only", True)
     return engine_args(model, **given)
 
@@ -173,7 +177,7 @@ def _warn_of_gpu_settings(vllm_config: Any, has_plugin: bool) -> None:
     if has_plugin and vllm_config.compilation_config.cudagraph_mm_encoder:
         _log.warning(
             "cudagraph_mm_encoder has no effect with mmhandoff's model plug-in, since vLLM would "
-            "send a handoff's rows to the vision tower's graph"
+            "send a handoff's rows to the vision tower's graph; it also keeps that tower loaded"
         )
 
 

@@ -6,6 +6,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from torch_platform.ops import OPS
+from torch_platform.sampling import apply_logit_bias_cpu
 
 # On a CPU with AMX, vLLM gives bfloat16 layers to compiled kernels that OPS does not have.
 torch.cpu._is_amx_tile_supported = lambda: False
@@ -14,7 +15,7 @@ torch.cpu._is_amx_tile_supported = lambda: False
 class TorchPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls):
-        vars(torch.ops._C).update(OPS)
+        vars(torch.ops._C).update(OPS, apply_logit_bias_cpu=apply_logit_bias_cpu)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls):
