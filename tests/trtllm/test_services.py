@@ -6,11 +6,12 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import GenerationConfig
 
 from mmhandoff.adapters import trtllm
 from mmhandoff.adapters.trtllm import inputs
-from mmhandoff.adapters.trtllm.engine import sampling_params
+from mmhandoff.adapters.trtllm.sampling import sampling_params
 from mmhandoff.client import Frames
 from mmhandoff.core import Grid, LeaseLostError, Limits, TensorHandle
 from mmhandoff.core.positions import with_implied_positions
@@ -210,7 +211,7 @@ async def test_extreme_sampling_options_fit_the_engines_types(client, engine):
         assert (await client.chat(ask("What", max_tokens=1, **options)).result()).token_ids
     *_, one, two = engine._llm.requests
     assert one.sampling.seed != two.sampling.seed
-    sampling_params(Sampling(temperature=1e300), 300).bind()  # only the SDK refuses this
+    sampling_params(Sampling(temperature=1e300), 300, 1).bind()  # only the SDK refuses this
 
 
 async def test_a_prompt_past_a_limit_that_the_worker_kept_to_itself_frees_its_handles(
@@ -227,8 +228,8 @@ async def test_a_failure_in_the_worker_fails_one_request(client, question, monke
 
     for name, rule, fault in [
         ("encode", "engine.request_failed", out_of_memory),
-        ("next_token", "engine.request_failed", out_of_memory),
-        ("next_token", "engine.not_finite", lambda *_: (0, float("nan"))),
+        ("next_logits", "engine.request_failed", out_of_memory),
+        ("next_logits", "engine.not_finite", lambda *_: torch.full((1000,), torch.nan)),
     ]:
         with monkeypatch.context() as patch, refused(rule):
             patch.setattr(worker, name, fault)

@@ -34,6 +34,7 @@ def modules(flavour):
         },
         ".inputs.multimodal_data": {"VideoData": values.VideoData},
         ".inputs.registry": {"maybe_compute_mm_embed_cumsum": values.maybe_compute_mm_embed_cumsum},
+        ".sampling_params": {"GuidedDecodingParams": values.GuidedDecodingParams},
         ".llmapi": {},
         ".llmapi.llm": {"PreprocessedInputs": values.PreprocessedInputs},
     }

@@ -16,6 +16,7 @@ import transformers as hf
 
 from tests.trtllm.stand_in import handles, values, worker
 from tests.trtllm.stand_in.processor import InputProcessor, mrope
+from tests.trtllm.stand_in.sampler import Sampler
 from tests.trtllm.stand_in.values import RequestError, require
 
 TRANSFERS = {}  # what context_only requests hold for a decode worker, by request id
@@ -31,6 +32,9 @@ class Args:
     stream_interval: int = 1
     kv_cache_config: object = None
     cache_transceiver_config: object = None
+    guided_decoding_backend: str | None = None
+    speculative_config: object = None
+    sampler_type: str = "auto"
 
     def __post_init__(self):
         self.kv_cache_config = SimpleNamespace(
@@ -87,10 +91,12 @@ class RequestOutput:
             raise response
         [answer] = self.outputs
         answer.finish_reason = response.get("reason")
-        for token, logprob in response.get("tokens", ()):
+        for token, logprobs in response.get("tokens", ()):
             answer.token_ids.append(token)
-            if logprob is not None:
-                answer.logprobs.append({token: SimpleNamespace(logprob=logprob, rank=None)})
+            if logprobs is not None:
+                answer.logprobs.append(
+                    {id: SimpleNamespace(logprob=logprobs[id]) for id in logprobs}
+                )
         self.cached_tokens = response.get("cached", 0)
         self.disaggregated_params = response.get("params", self.disaggregated_params)
 
@@ -252,8 +258,8 @@ class LLM(_Base):
 
     def _decode(self, request, states, tokens, delta, cached):
         sampling, sent = request.sampling, 0
-        generator = torch.Generator().manual_seed(sampling.seed or 0)
-        first_end, *other_ends = torch.tensor(self._model.generation_config.eos_token_id).view(-1)
+        ends = torch.tensor(self._model.generation_config.eos_token_id).view(-1).tolist()
+        sampler = Sampler(self, request, ends)
         while True:
             self.gate.acquire()
             require(not self.is_dead, "the worker has died")
@@ -261,14 +267,21 @@ class LLM(_Base):
                 return {"reason": "cancelled"}
             if tokens:
                 states.append(worker.state_of(self._model, tokens[-1][0], len(states) + delta))
-            token, logprob = worker.next_token(self._model, states, sampling, generator)
-            tokens.append((token, None if sampling.logprobs is None else logprob))
-            is_end = token == first_end or token in other_ends
-            if token in other_ends and not sampling.include_stop_str_in_output:
-                tokens.pop()
+            logits = worker.next_logits(self._model, states)
+            token, logprobs = sampler.draw(logits, [token for token, _ in tokens])
+            tokens.append((token, logprobs))
+            reason = None
+            if token == sampler.end_id:
+                reason = "stop"
+            elif len(tokens) >= request.max_tokens:  # even at a stop word
+                reason = "length"
+            elif token in sampler.stop_words:
+                reason = "stop"
+                if not sampling.include_stop_str_in_output:
+                    tokens.pop()
             response = {"tokens": tokens[sent:], "cached": cached}
-            if is_end or len(tokens) >= request.max_tokens:
-                return response | {"reason": "stop" if is_end else "length"}
+            if reason:
+                return response | {"reason": reason}
             if request.streaming and len(tokens) % self.args.stream_interval == 0:
                 request.output.responses.put(response)
                 sent = len(tokens)

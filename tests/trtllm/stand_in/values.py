@@ -155,6 +155,11 @@ class FixedDisaggregatedParams(DisaggregatedParams):
 
 
 @dataclass(slots=True, kw_only=True)
+class GuidedDecodingParams:
+    json: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class SamplingParams:
     max_tokens: int = 32
     include_stop_str_in_output: bool = False
@@ -164,8 +169,19 @@ class SamplingParams:
     temperature: float | None = None
     logprobs: int | None = None
     detokenize: bool = True
+    stop_token_ids: list | None = None
+    ignore_eos: bool = False
+    min_tokens: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    prompt_ignore_length: int | None = None
+    embedding_bias: torch.Tensor | None = None
+    guided_decoding: GuidedDecodingParams | None = None
 
     def __post_init__(self):
+        require(self.min_p is None or 0 <= self.min_p <= 1, "min_p is not within 0 to 1")
         require(self.top_p is None or 0 <= self.top_p <= 1, "top_p is not within 0 to 1")
         require((self.top_k or 0) >= 0 and (self.temperature or 0) >= 0, "a negative option")
 
@@ -175,6 +191,10 @@ class SamplingParams:
         require(0 <= (self.seed or 0) < 2**64, "a seed is unsigned")
         require(self.top_p is None or torch.tensor(self.top_p) > 0, "top_p must be above 0")
         require(torch.tensor(self.temperature or 0.0).isfinite(), "temperature overflows")
+        require_int32s("stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids)
+        require_int32s("lengths", [self.min_tokens or 0, self.prompt_ignore_length or 0])
+        penalty = self.repetition_penalty
+        require(penalty is None or torch.tensor(penalty) > 0, "repetition_penalty must be above 0")
 
 
 @dataclass

@@ -61,7 +61,7 @@ def reuse(cache, states, ids, spans, salt):
     return num_cached
 
 
-def next_token(model, states, sampling, generator):
+def next_logits(model, states):
     inputs, positions = map(torch.stack, zip(*states, strict=True))
     main, *levels = inputs.split(model.config.text_config.hidden_size, dim=1)
     everywhere = torch.ones(1, len(states), dtype=torch.bool)
@@ -72,16 +72,7 @@ def next_token(model, states, sampling, generator):
         use_cache=False,
         **deepstack if levels else {},
     ).last_hidden_state
-    logits = model.lm_head(hidden[0, -1]).float()
-    token = int(logits.argmax())
-    if sampling.temperature and sampling.top_k != 1:
-        ranked, order = (logits / sampling.temperature).sort(descending=True)
-        ranked = ranked[: sampling.top_k or None]
-        weights = ranked.softmax(0)
-        kept = order[: len(ranked)][weights.cumsum(0) - weights < (sampling.top_p or 1)]
-        chances = torch.zeros_like(logits).scatter(0, kept, weights[: len(kept)])
-        token = int(torch.multinomial(chances[None], 1, generator=generator))
-    return token, float(logits.log_softmax(0)[token])
+    return model.lm_head(hidden[0, -1]).float()
 
 
 def state_of(model, token, position):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-import secrets
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,16 +12,19 @@ from functools import partial
 from typing import Any
 
 from mmhandoff.adapters.interface import Backend, RowSource, Step
+from mmhandoff.adapters.models.checkpoint import first_line
 from mmhandoff.adapters.trtllm import calls, target
 from mmhandoff.adapters.trtllm.handles import Exports
 from mmhandoff.adapters.trtllm.inputs import engine_inputs
+from mmhandoff.adapters.trtllm.sampling import end_ids, ends_answer, offered, sampling_params
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
-from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
+from mmhandoff.core.sampling import Sampling
 from mmhandoff.transport.threads import run_to_end
 
 DECODE_STATE = "trtllm.decode_state"
 _FINISHED = ("stop", "length", "not_finished")  # the last is how context_only may end
+_GRAMMAR_FAILED = "Guided decoding error:"  # its errors cross from the worker as text
 
 
 class TrtllmEngine:
@@ -44,6 +46,8 @@ class TrtllmEngine:
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
         self.context_tokens = target.context_tokens(llm)
         self.prefix_reuse = bool(llm.args.kv_cache_config.enable_block_reuse)
+        self.sampling_features = offered(llm)
+        self._end_ids = end_ids(checkpoint)
         self._endings: set[asyncio.Task[None]] = set()
 
     async def generate(
@@ -51,10 +55,11 @@ class TrtllmEngine:
     ) -> AsyncGenerator[Step, None]:
         llm, exports = self._llm, Exports()
         target.require_room(llm, checked.num_tokens)
+        with target.typed_errors(llm):
+            params = sampling_params(sampling, self.model.format.vocab_size, checked.num_tokens)
         # The engine does not say beforehand what it has cached, so every row is fetched.
         lent = await rows.read(checked.window(0, checked.num_tokens))
         with target.typed_errors(llm), exports.discarded_on_error():
-            params = sampling_params(sampling, self.model.format.vocab_size)
             inputs = await run_to_end(partial(engine_inputs, llm, checked, lent, exports))
             rows.verify()
             only = self._context_only
@@ -65,7 +70,7 @@ class TrtllmEngine:
         try:
             while not output.finished:
                 await self._advance(output, exports)
-                steps = self._new_steps(output, num_sent)
+                steps = self._new_steps(output, num_sent, sampling)
                 num_sent += len(steps)
                 for step in steps:
                     yield step
@@ -81,6 +86,12 @@ class TrtllmEngine:
             try:
                 await anext(output)
             except RuntimeError as error:
+                if _GRAMMAR_FAILED in str(error):
+                    cause = first_line(error).partition(_GRAMMAR_FAILED)[2]
+                    message = f"TensorRT-LLM cannot enforce the JSON schema:{cause}"
+                    raise InvalidRequestError(
+                        "sampling.invalid", message, "response_format"
+                    ) from None
                 # The worker may cut its context to fit its KV cache, and tells nobody. It refuses
                 # a longer prompt in these words, before it has opened anything.
                 if "`default_max_tokens`" not in str(error):
@@ -89,7 +100,7 @@ class TrtllmEngine:
                 message = f"the prompt does not fit the engine's KV cache: {error}"
                 raise LimitExceededError("limit.prompt_tokens", message, "token_ids") from None
 
-    def _new_steps(self, output: Any, num_sent: int) -> list[Step]:
+    def _new_steps(self, output: Any, num_sent: int, sampling: Sampling) -> list[Step]:
         [answer] = output.outputs
         state = calls.decode_state(output) if self._context_only and output.finished else None
         reason = answer.finish_reason
@@ -99,12 +110,16 @@ class TrtllmEngine:
         steps = []
         for index in range(num_sent, len(answer.token_ids)):
             token_id = answer.token_ids[index]
-            logprob = answer.logprobs[index][token_id].logprob
-            if not math.isfinite(logprob):
+            logprobs = {id: each.logprob for id, each in answer.logprobs[index].items()}
+            if not math.isfinite(logprob := logprobs[token_id]):
                 raise InternalError("engine.not_finite", "the model's logits are NaN or infinite")
             is_end = reason == "stop" and index == len(answer.token_ids) - 1
-            extensions = {DECODE_STATE: state} if state else {}
-            steps.append(Step(token_id, logprob, is_end, output.cached_tokens, extensions))
+            is_end |= ends_answer(sampling, self._end_ids, token_id, index)
+            extensions = {DECODE_STATE: state} if state and not is_end else {}
+            # The entries hold the chosen token too, and any that an option has ruled out.
+            possible = (pair for pair in logprobs.items() if pair[1] > -math.inf)
+            top = tuple(sorted(possible, key=lambda pair: -pair[1])[: sampling.top_logprobs])
+            steps.append(Step(token_id, logprob, is_end, output.cached_tokens, extensions, top))
         return steps
 
     def _abort(self, output: Any) -> None:
@@ -114,28 +129,6 @@ class TrtllmEngine:
             ending = asyncio.create_task(_release_when_ended(output))
             self._endings.add(ending)
             ending.add_done_callback(self._endings.discard)
-
-
-def sampling_params(sampling: Sampling, vocab_size: int) -> Any:
-    """Stop strings are the service's to find. Values are kept within the engine's 32-bit types."""
-    from tensorrt_llm import SamplingParams
-
-    drawing: dict[str, Any] = {"temperature": 0.0}
-    if sampling.temperature >= GREEDY_BELOW:
-        drawing = {
-            "temperature": min(sampling.temperature, 1e30),
-            "top_p": max(sampling.top_p, 1e-30),
-            "top_k": min(sampling.top_k, vocab_size),
-            # The engine's seeds are unsigned, and its default is always the same one.
-            "seed": secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64,
-        }
-    return SamplingParams(
-        max_tokens=sampling.max_tokens,
-        logprobs=0,
-        detokenize=False,
-        include_stop_str_in_output=True,  # or a model's second end token would be cut off
-        **drawing,
-    )
 
 
 async def _release_when_ended(output: Any) -> None:
