@@ -5,10 +5,12 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import asynccontextmanager
 
 import openai
 
+from tests.support.chats import ask
+from tests.support.fronts import with_data_urls
 from tests.support.services import ROOT, eventually
 
 MAIN = [sys.executable, "-c", "from mmhandoff.cli.main import main; main()"]
@@ -69,11 +71,24 @@ class Cluster:
         """No variable keeps it on loopback: that is its own default."""
         return self.start([*MAIN, "dynamo", role, *flags], **environment)
 
+    @asynccontextmanager
+    async def serving(self, model, addresses, *flags, **environment):
+        """A worker for each of two running services. The flags are the generate worker's."""
+        name, prefill = f"--model-name={model}", f"--prefill={addresses['prefill']}"
+        with (
+            self.worker("encode", name, f"--encoder={addresses['encoder']}") as encode,
+            self.worker("generate", name, prefill, *flags, **environment) as generate,
+        ):
+            for worker in (encode, generate):
+                await worker.says(f"serving {model}")
+            await self.until_it_answers(model, ask("Hello"))
+            yield
+
     async def chat(self, model, request, **more):
         """`request` is as for the SDK. Its files are sent as data URLs."""
         fields = {name: value for name, value in request.items() if name != "messages"}
         return await self.openai.chat.completions.create(
-            model=model, messages=_inlined(request["messages"]), extra_body=fields, **more
+            model=model, messages=with_data_urls(request["messages"]), extra_body=fields, **more
         )
 
     async def until_it_answers(self, model, request):
@@ -88,13 +103,3 @@ class Cluster:
 
 def data_url(data):
     return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
-
-
-def _inlined(value):
-    if isinstance(value, list):
-        return [_inlined(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    if value.get("url", "").startswith("/"):
-        return {"url": data_url(Path(value["url"]).read_bytes())}
-    return {name: _inlined(each) for name, each in value.items()}

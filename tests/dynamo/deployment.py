@@ -74,12 +74,15 @@ class Deployment:
 
         await eventually(is_idle)
 
+    async def until_prefill_has(self, requests):
+        await until_metric(self._prefill_page, "queue_depth:requests", lambda n: n == requests)
+
     async def begin(self, call):
         """The call as a task, once prefill is waiting for its rows, and their encoder's name."""
         await self.until_idle()
-        await until_metric(self._prefill_page, "queue_depth:requests", lambda count: count == 0)
+        await self.until_prefill_has(0)
         task = asyncio.ensure_future(call)
-        await until_metric(self._prefill_page, "queue_depth:requests", bool)
+        await self.until_prefill_has(1)
         return task, (await self.held())[0]
 
     def log(self, sidecar):
@@ -94,6 +97,9 @@ class Deployment:
     async def call(self, endpoint, request_id, each, **more):
         """Call a worker as another component would, with what the front end would send."""
         chat = {"messages": [{"role": "user", "content": [{"type": "video"}]}]}
+        # The rest of what 0.1.0's template writes, which its generate workers still pass on.
+        chat |= dict.fromkeys(("tools", "reasoning_effort", "enable_thinking", "thinking"))
+        chat |= {"add_generation_prompt": True, "add_vision_id": False, "documents": None}
         request = {
             "token_ids": list(json.dumps(chat).encode()),
             "multi_modal_data": {"video_url": [{"Url": data_url(each["video"])}]},

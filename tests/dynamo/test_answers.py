@@ -94,7 +94,8 @@ async def test_every_kind_of_chat_gives_the_one_process_answer(chat, qwen, files
     for name, request in requests(files).items():
         answer = await chat(request, stream)
         assert differences(answer, qwen.oracle.answer(request)) == [], name
-        assert "".join(token.token for token in answer.tokens) == answer.text
+        spelt = qwen.oracle.processor.decode([token.token_id for token in answer.tokens])
+        assert "".join(token.token for token in answer.tokens) == spelt
         assert answer.reason == "length"
 
 
@@ -144,23 +145,14 @@ async def test_neutral_values_change_nothing(chat, qwen):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"n": 2},
-        {"frequency_penalty": 0.5},
-        {"repetition_penalty": 1.2},
-        {"min_p": 0.1},
-        {"min_tokens": 2},
-        {"ignore_eos": True},
-        {"top_logprobs": 3},
         {"prompt_logprobs": 1},
-        {"stop_token_ids": [3]},
         {"allowed_token_ids": [3]},
-        {"skip_special_tokens": False},
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"include_stop_str_in_output": True},
+        {"guided_regex": "a"},
+        {"thinking_token_budget": 5},
         {"reasoning_effort": "low"},
-        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"chat_template_kwargs": {"enable_thinking": True}},
         {"media_io_kwargs": {"video": {"fps": 1}}},
-        {"add_generation_prompt": False},
         {"nvext": {"token_data": [1, 2, 3]}},
     ],
     ids=lambda fields: next(iter(fields)),

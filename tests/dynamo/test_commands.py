@@ -1,13 +1,17 @@
 """The two commands: their settings, what they open, and what they say of mistakes."""
 
+import json
+import re
 import shutil
 import socket
 import subprocess
 import sys
 
 import psutil
+from blake3 import blake3
 
-from tests.dynamo.deployment import ENDLESS
+from mmhandoff.adapters.dynamo.prompt import CARD
+from tests.dynamo.deployment import ENDLESS, QUICK
 from tests.support import certificates
 from tests.support.services import MMHANDOFF, ROOT, eventually
 
@@ -28,7 +32,9 @@ async def test_workers_listen_on_loopback_or_where_they_are_told(site):
     assert hosts_of(site.workers["a"]) == {"127.0.0.2"}
     # The front end gets the card from the worker, and not from a path that both must have.
     for card in site.cards():
-        assert card["card_json"]["tokenizer"]["hf_tokenizer_json"]["path"].startswith("http://127.")
+        paths = re.findall(r'"path": "(.*?)"', json.dumps(card))
+        assert len(paths) >= 4
+        assert all(path.startswith("http://127.") for path in paths)
 
 
 async def test_workers_installed_in_different_folders_serve_together(site, tmp_path):
@@ -44,6 +50,41 @@ async def test_workers_installed_in_different_folders_serve_together(site, tmp_p
         return name == "b"
 
     await eventually(is_used)
+
+
+async def test_generate_workers_whose_cards_differ_serve_together(site, cluster):
+    await site.start("a")
+    flags = f"--prefill={site.sidecars['prefill'].address}", f"--model-name={site.model}"
+
+    async def is_answered(with_parser):
+        details = (await site.chat(QUICK)).usage.completion_tokens_details
+        return (details is not None) == with_parser  # a parser counts the tokens of reasoning
+
+    with cluster.worker("generate", *flags, "--dyn-reasoning-parser=qwen3") as other:
+        await other.says("serving")
+        await eventually(lambda: is_answered(True))
+        await eventually(lambda: is_answered(False))
+
+
+def test_encode_workers_keep_the_card_that_0_1_0_registers():
+    content = b"".join(file.read_bytes() for file in sorted(CARD.iterdir()))
+    assert blake3(content).hexdigest(8) == "0c400354baf945d9"
+
+
+async def test_workers_follow_dynamos_namespace_unless_they_are_given_one(site):
+    operators = {"DYN_NAMESPACE": "shop", "DYN_NAMESPACE_WORKER_SUFFIX": "v2"}
+    site.start_sidecar("a")
+    for name in "bcd":
+        site.sidecars[name] = site.sidecars["a"]
+    site.start_worker("a", "--namespace=dynamo", **operators)
+    site.start_worker("b", MMHANDOFF_NAMESPACE="ours", **operators)
+    site.start_worker("c", DYN_NAMESPACE="shop")
+    site.start_worker("d", **operators)
+    site.start_sidecar("prefill")
+    site.start_worker("prefill", **operators)
+    await site.until_it_answers()
+    namespaces = sorted(card["namespace"] for card in site.cards())
+    assert namespaces == ["dynamo", "ours", "shop", "shop-v2", "shop-v2"]
 
 
 async def test_workers_reach_sidecars_by_mutual_tls_and_a_token(site, cluster, tmp_path):
@@ -77,6 +118,7 @@ async def test_a_mistake_is_one_line(cluster, rig):
         encode = ["encode", f"--encoder={sidecar.address}"]
         for words, environment, rule in [
             (["generate", f"--prefill={sidecar.address}"], {}, "rpc.unimplemented"),
+            (["generate", "--dyn-tool-call-parser=hermez"], {}, "is not one of"),
             (encode, {"DYN_DISCOVERY_BACKEND": "nothing"}, "dynamo.failed"),
             ([*encode, "--namespace=a.b"], {}, "dynamo.failed"),
             ([*encode, "--host=0.0.0.0"], {}, "setting.invalid"),

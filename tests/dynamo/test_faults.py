@@ -1,13 +1,14 @@
 """Lost callers, workers and sidecars, and handoffs that did not come by the hop."""
 
 import asyncio
+import json
 import signal
 
 import openai
 import pytest
 
 from tests.dynamo.deployment import ENDLESS, QUICK
-from tests.support.services import eventually
+from tests.support.services import eventually, free_address, until_metric
 from tests.support.synthetic import recipe
 
 OTHER = recipe(4, seed=4)
@@ -48,6 +49,41 @@ async def test_a_disconnect_cancels_the_work_and_frees_the_lease(site):
         with pytest.raises(openai.RateLimitError):
             await site.answers()
     await site.until_it_answers()
+
+
+async def test_no_lease_is_left_after_100_disconnects(site, gate):
+    page, stalling = free_address(), f"--engine-args={json.dumps({'decode_after': str(gate)})}"
+    gate.touch()
+    await site.start("a", encoder=[f"--metrics-listen={page}"], prefill=[stalling])
+    begun = set()
+
+    async def read(each):
+        async with await site.chat(each, stream=True) as chunks:
+            async for chunk in chunks:
+                if chunk.choices[0].logprobs:
+                    begun.add(chunk.id)
+
+    gate.unlink()
+    for count in (5, 10, 15, 20):
+        # Five are in mid-stream, ten wait for a stream's first token, and ten for a whole answer.
+        tasks = [asyncio.create_task(read(QUICK)) for _ in range(5)]
+        await eventually(lambda count=count: len(begun) == count)
+        for _ in range(10):
+            tasks += map(asyncio.create_task, (read(ENDLESS), site.chat(ENDLESS)))
+        await site.until_prefill_has(25)
+        await until_metric(page, "leases", lambda leases: leases == 20)
+        assert all(task.cancel() for task in tasks)
+        await asyncio.wait(tasks)
+        await until_metric(page, "leases", lambda leases: leases == 0)
+        await site.until_prefill_has(0)
+
+
+async def test_what_an_engine_lacks_is_a_400_that_names_it(site):
+    await site.start("a")
+    for name, value in {"min_tokens": 2, "top_logprobs": 2, "presence_penalty": 1}.items():
+        with pytest.raises(openai.BadRequestError, match=f"feature_unsupported: .*'{name}'"):
+            await site.chat(QUICK, **{name: value})
+    await site.until_idle()
 
 
 async def test_a_disconnect_during_the_hop_does_too(site):

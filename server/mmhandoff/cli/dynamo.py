@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +13,22 @@ from mmhandoff.cli.options import credentials
 from mmhandoff.cli.terminal import needing
 from mmhandoff.client import AsyncClient
 
+_SUFFIX = "DYN_NAMESPACE_WORKER_SUFFIX"
+_NAMESPACE = f"The Dynamo namespace. If not given, it follows DYN_NAMESPACE and {_SUFFIX}."
 
-def _option(name: str, meaning: str) -> Any:
-    return typer.Option(help=meaning, envvar=f"MMHANDOFF_{name.upper()}")
+
+def _option(name: str, meaning: str, **more: Any) -> Any:
+    """A flag that Dynamo's own workers have keeps their variable."""
+    prefix = "" if name.startswith("dyn_") else "MMHANDOFF_"
+    return typer.Option(help=meaning, envvar=prefix + name.upper(), **more)
+
+
+def _or_dynamos(context: typer.Context, namespace: str) -> str:
+    source = context.get_parameter_source("namespace")
+    if source and source.name != "DEFAULT":
+        return namespace
+    parts = os.environ.get("DYN_NAMESPACE") or namespace, os.environ.get(_SUFFIX)
+    return "-".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -22,7 +36,7 @@ class Worker:
     model_name: Annotated[
         str | None, _option("model_name", "The name that callers ask for, if not the sidecar's.")
     ] = None
-    namespace: Annotated[str, _option("namespace", "The Dynamo namespace.")] = "dynamo"
+    namespace: Annotated[str, _option("namespace", _NAMESPACE, callback=_or_dynamos)] = "dynamo"
     host: Annotated[str, _option("host", "The IP address on which Dynamo reaches this worker.")] = (
         "127.0.0.1"
     )
@@ -35,15 +49,18 @@ class Worker:
         Path | None, _option("token_file", "Show the sidecar its first token.")
     ] = None
 
-    def serve(self, role: str, **address: Any) -> None:
+    def serve(self, role: str, *parsers: str | None, **address: Any) -> None:
         with needing("dynamo"):
             from mmhandoff.adapters.dynamo import host
         logging.basicConfig(format=f"{role} worker: %(message)s")
         logging.getLogger("mmhandoff").setLevel(logging.INFO)
         shown = credentials(self.tls_ca, self.tls_cert, self.tls_key, self.token_file)
         client = AsyncClient(**address, **shown, local_files=False)  # the requests are strangers'
-        serve = host.serve_encode if role == "encode" else host.serve_generate
-        asyncio.run(serve(client, host.Placement(self.model_name, self.namespace, self.host)))
+        placement = host.Placement(self.model_name, self.namespace, self.host)
+        if role == "encode":
+            asyncio.run(host.serve_encode(client, placement))
+        else:
+            asyncio.run(host.serve_generate(client, placement, host.Parsers(*parsers)))
 
 
 def encode(
@@ -58,7 +75,13 @@ def encode(
 def generate(
     *,
     prefill: Annotated[str, _option("prefill", "The prefill service.")] = "127.0.0.1:50052",
+    dyn_tool_call_parser: Annotated[
+        str | None, _option("dyn_tool_call_parser", "Dynamo's parser of the model's tool calls.")
+    ] = None,
+    dyn_reasoning_parser: Annotated[
+        str | None, _option("dyn_reasoning_parser", "Dynamo's parser of the model's reasoning.")
+    ] = None,
     worker: Worker,
 ) -> None:
     """Answer Dynamo's chat requests from a prefill service."""
-    worker.serve("generate", prefill=prefill)
+    worker.serve("generate", dyn_tool_call_parser, dyn_reasoning_parser, prefill=prefill)

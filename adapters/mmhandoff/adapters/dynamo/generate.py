@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import random
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from dynamo.llm.exceptions import HttpError, InvalidArgument
 
 from mmhandoff.adapters.dynamo import hop
+from mmhandoff.adapters.dynamo.reply import Chunk, OpenReasoning, Reply, last_chunks
 from mmhandoff.adapters.dynamo.request import Preprocessed, read_request
-from mmhandoff.client import Answer, AsyncClient, Delta
+from mmhandoff.client import Answer, AsyncClient
 from mmhandoff.core import errors
 from mmhandoff.core.envelope import from_json
 from mmhandoff.core.errors import LeaseLostError, MMHandoffError, UnavailableError
@@ -23,12 +26,9 @@ _log = logging.getLogger("mmhandoff.dynamo")
 
 _CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
 _ROWS_LOST = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
+_NO_HANDOFF = (*_ROWS_LOST, errors.OverloadedError)
 
 _QUIET_SECONDS = 1.0
-
-Chunk = dict[str, Any]
-
-
 _MAX_ASKED = 3
 _CLAIM_TIMEOUT = 5.0
 
@@ -36,9 +36,10 @@ Source = hop.Result | int  # what the hop brought, or the id of a worker to ask
 
 
 class GenerateWorker:
-    def __init__(self, client: AsyncClient, encoders: Encoders) -> None:
+    def __init__(self, client: AsyncClient, encoders: Encoders, parses_reasoning: bool) -> None:
         self._client = client
         self._encoders = encoders
+        self._reasoning = OpenReasoning() if parses_reasoning else None
 
     async def generate(self, request: Preprocessed, context: Any) -> AsyncIterator[Chunk]:
         # The work is a task, so that it ends with its caller even if nobody reads this again.
@@ -48,7 +49,8 @@ class GenerateWorker:
         try:
             while chunk := await _next_or_empty(chunks):
                 yield chunk
-            yield _last_chunk(work.result())
+            for chunk in last_chunks(work.result()):
+                yield chunk
         except MMHandoffError as error:
             if not context.is_stopped():
                 raise _for_the_caller(error, context) from None
@@ -63,19 +65,21 @@ class GenerateWorker:
 
         async def stream(handoff: Handoff, release: Callable[[], None]) -> Answer:
             nonlocal curable
-            deltas = self._client.generate(handoff, body, request_id=hop.request_id(context))
+            reply = Reply("top_logprobs" in body, await self._opening(handoff, body, context))
+            sampling = await self._sampling(body)
+            deltas = self._client.generate(handoff, sampling, request_id=hop.request_id(context))
             async with deltas:
                 async for delta in deltas:
                     curable = ()
                     release()  # a first token means that the rows have been used
-                    emit(_chunk(delta, "logprobs" in body))
+                    emit(reply.chunk(delta))
                 return await deltas.result()
 
         failure: MMHandoffError = errors.UnavailableError(
             "dynamo.no_handoff", "the request came with no handoff, and there is no encode worker"
         )
         for source in self._encoders.sources(request, context):
-            curable = (*_ROWS_LOST, errors.OverloadedError)
+            curable = _NO_HANDOFF
             try:
                 async with self._encoders.claim(source, request, context) as (handoff, release):
                     curable = _ROWS_LOST
@@ -84,6 +88,19 @@ class GenerateWorker:
                 _log.warning("request %s needs another handoff: %s", context.id(), error)
                 failure = error
         raise failure
+
+    async def _opening(self, handoff: Handoff, body: Mapping[str, Any], context: Any) -> str:
+        # A schema holds from the first token, so such an answer has no reasoning.
+        if not self._reasoning or "response_format" in body:
+            return ""
+        return await self._reasoning.opening(handoff, partial(self._encoders.lay_out, context))
+
+    async def _sampling(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Dynamo writes a plain `logprobs: true` as `top_logprobs: 1`, and any engine has that."""
+        if body.get("top_logprobs") != 1:
+            return body
+        features = (await self._client.prefill_info()).info.features
+        return body if "top_logprobs" in features else body | {"top_logprobs": 0}
 
 
 async def _next_or_empty(chunks: asyncio.Queue[Chunk | None]) -> Chunk | None:
@@ -98,7 +115,8 @@ async def _next_or_empty(chunks: asyncio.Queue[Chunk | None]) -> Chunk | None:
 
 def _for_the_caller(error: MMHandoffError, context: Any) -> Exception:
     # An encoder that prefill may not fetch from is the operator's mistake.
-    if isinstance(error, _CALLERS_FAULT) and not error.rule.startswith("lease."):
+    is_callers = isinstance(error, _CALLERS_FAULT) and not error.rule.startswith("lease.")
+    if is_callers or error.rule == "version.feature_unsupported":
         refusal: Exception = InvalidArgument(str(error))
     else:
         # The front end passes on the text of no other kind of error.
@@ -106,30 +124,6 @@ def _for_the_caller(error: MMHandoffError, context: Any) -> Exception:
         status = 429 if isinstance(error, errors.OverloadedError) else 500
         refusal = HttpError(503 if isinstance(error, _ROWS_LOST) else status, str(error))
     return refusal
-
-
-def _chunk(delta: Delta, with_logprobs: bool) -> Chunk:
-    # Given the text, the front end neither decodes the ids nor looks for stop strings.
-    chunk: Chunk = {"token_ids": list(delta.token_ids), "text": delta.text}
-    if with_logprobs and delta.token_ids:
-        texts = [""] * (len(delta.token_ids) - 1) + [delta.text]
-        chunk |= {"log_probs": list(delta.logprobs), "tokens": texts}
-    return chunk
-
-
-def _last_chunk(answer: Answer) -> Chunk:
-    usage = answer.usage
-    return {
-        "token_ids": [],
-        "text": "",
-        "finish_reason": answer.finish_reason,
-        "completion_usage": {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.total_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        },
-    }
 
 
 class Encoders:
@@ -151,6 +145,19 @@ class Encoders:
         workers = self._encode.instance_ids()
         workers.sort(key=lambda worker: (str(worker) == last, random.random()))
         yield from workers[:_MAX_ASKED]
+
+    async def lay_out(self, context: Any, text: str) -> Handoff:
+        """The prompt of a chat that is only this text."""
+        chat = {"messages": [{"role": "user", "content": [{"type": "text", "text": text}]}]}
+        request = {"token_ids": list(json.dumps(chat).encode())}
+        failure: MMHandoffError = UnavailableError("dynamo.no_handoff", "there is no encode worker")
+        for source in self.sources(request, context):
+            try:
+                async with self.claim(source, request, context) as (handoff, _):
+                    return handoff
+            except _NO_HANDOFF as error:
+                failure = error
+        raise failure
 
     @asynccontextmanager
     async def claim(

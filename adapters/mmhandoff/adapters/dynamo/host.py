@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
+from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import DistributedRuntime
 
 from mmhandoff.adapters.dynamo.encode import EncodeWorker
 from mmhandoff.adapters.dynamo.generate import Encoders, GenerateWorker
-from mmhandoff.adapters.dynamo.request import CARD
+from mmhandoff.adapters.dynamo.prompt import CARD, TEMPLATE
 from mmhandoff.client import AsyncClient
 from mmhandoff.core.errors import (
     DeadlineExceededError,
@@ -59,23 +60,52 @@ class Placement:
         raise InvalidRequestError("setting.invalid", message)
 
 
+@dataclass(frozen=True)
+class Parsers:
+    """The names of Dynamo's own, which run in the front end."""
+
+    tool_call: str | None
+    reasoning: str | None
+
+    def __post_init__(self) -> None:
+        for flag, name, known in (
+            ("--dyn-tool-call-parser", self.tool_call, get_tool_parser_names()),
+            ("--dyn-reasoning-parser", self.reasoning, get_reasoning_parser_names()),
+        ):
+            if name is not None and name not in known:
+                message = f"{flag} {name!r} is not one of {', '.join(sorted(known))}"
+                raise InvalidRequestError("setting.invalid", message)
+
+
 async def serve_encode(client: AsyncClient, placement: Placement) -> None:
     async with client:
         node = await _join(client.encoder_info, placement)
         endpoint = node.endpoint("encode", "encode")
         worker = EncodeWorker(client, endpoint.connection_id())
-        await node.register(endpoint, ModelType.Empty, WorkerType.Encode, WorkerType.Aggregated)
+        roles = WorkerType.Encode, WorkerType.Aggregated
+        await node.register(endpoint, ModelType.Empty, *roles, ModelRuntimeConfig())
         holding = node.endpoint("encode", "hold").serve_endpoint(worker.hold)
         await node.serve(endpoint, worker.encode, holding, drain=worker.drain)
 
 
-async def serve_generate(client: AsyncClient, placement: Placement) -> None:
+async def serve_generate(client: AsyncClient, placement: Placement, parsers: Parsers) -> None:
     async with client:
         node = await _join(client.prefill_info, placement)
-        endpoint = node.endpoint("generate", "generate")
+        # The front end holds all of an endpoint's workers to the first one's card. So workers whose
+        # cards differ, as in a rolling upgrade, get different endpoints and serve side by side.
+        card = f"{TEMPLATE.read_text()} {parsers.tool_call} {parsers.reasoning}"
+        endpoint = node.endpoint(f"generate-{_digest(card)}", "generate")
         peers = [await node.endpoint("encode", name).client() for name in ("encode", "hold")]
-        await node.register(endpoint, ModelType.Chat, WorkerType.Aggregated, WorkerType.Encode)
-        await node.serve(endpoint, GenerateWorker(client, Encoders(*peers)).generate)
+        config = ModelRuntimeConfig()
+        config.tool_call_parser, config.reasoning_parser = parsers.tool_call, parsers.reasoning
+        roles = WorkerType.Aggregated, WorkerType.Encode
+        await node.register(endpoint, ModelType.Chat, *roles, config, str(TEMPLATE))
+        worker = GenerateWorker(client, Encoders(*peers), parsers.reasoning is not None)
+        await node.serve(endpoint, worker.generate)
+
+
+def _digest(text: str) -> str:
+    return blake3(text.encode()).hexdigest(6)
 
 
 async def _join(info: Info, placement: Placement) -> _Node:
@@ -128,12 +158,19 @@ class _Node:
 
     def endpoint(self, role: str, name: str) -> Any:
         # Models that share a namespace must not share endpoints.
-        model = blake3(self.model_name.encode()).hexdigest(6)
+        model = _digest(self.model_name)
         with _starting():
             return self.runtime.endpoint(f"{self.namespace}.mmhandoff-{role}-{model}.{name}")
 
-    async def register(self, endpoint: Any, kind: Any, role: Any, needs: Any) -> None:
-        config = ModelRuntimeConfig()
+    async def register(
+        self,
+        endpoint: Any,
+        kind: Any,
+        role: Any,
+        needs: Any,
+        config: Any,
+        template: str | None = None,
+    ) -> None:
         # Without this the front end skips the hop, silently.
         config.set_engine_specific("encoder_result_handoff", "true")
         # The path is relative because the front end rejects workers whose paths differ.
@@ -143,6 +180,7 @@ class _Node:
                 worker_type=role,
                 needs=[[needs]],
                 runtime_config=config,
+                custom_template_path=template,
             )
 
     async def serve(
