@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from mmhandoff.adapters.defaults import Default
+from mmhandoff.core.defaults import Default
 from mmhandoff.core.limits import Limits
 from mmhandoff.transport.gpu import ordinal_of
 from mmhandoff.transport.intake import IntakeSettings

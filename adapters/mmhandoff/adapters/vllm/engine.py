@@ -10,12 +10,12 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from mmhandoff.adapters.defaults import Default
 from mmhandoff.adapters.interface import Backend, RowSource, Step, TimedRowSource
 from mmhandoff.adapters.vllm import calls
 from mmhandoff.adapters.vllm.sampling import bad_schema, offered, sampling_params, steps
 from mmhandoff.adapters.vllm.target import describe, without_tower
 from mmhandoff.core.checked import CheckedHandoff
+from mmhandoff.core.defaults import Default
 from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.tensor import Lease
