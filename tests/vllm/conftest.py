@@ -8,6 +8,8 @@ from tests.vllm.environment import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)  # before vLLM is imported
 
+from tests.support import tiny_models
+from tests.support.oracle import Oracle
 from tests.vllm.bench import Model
 
 
@@ -26,3 +28,14 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def qwen(model):
     return model("qwen3_vl")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny Qwen3-VL with the real chat template, for vLLM's own server."""
+    return tiny_models.build(tmp_path_factory.mktemp("served"), "qwen3_vl", template="qwen3_vl")
+
+
+@pytest.fixture(scope="session")
+def oracle(checkpoint):
+    return Oracle(checkpoint)

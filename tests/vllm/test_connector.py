@@ -6,6 +6,7 @@ import socket
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
+from mmhandoff.adapters.vllm.inputs import _table_size
 from mmhandoff.client import Client
 from tests.support.chats import ask, image, video
 from tests.support.layouts import edit
@@ -97,3 +98,10 @@ def test_a_frozen_encoder_holds_up_nobody_and_its_death_fails_one_request(
     assert outputs[other].outputs[0].token_ids[0] == good[1].token_ids[0]
     assert outputs[waiting].outputs[0].finish_reason == "error"
     assert failure_beside(bench, good, handoff) == "fetch.encoder_lost"
+
+
+def test_the_bound_on_positions_is_the_size_of_vllms_rotary_table(bench, qwen):
+    def table_size(model):
+        return len(model.get_language_model().model.layers[0].self_attn.rotary_emb.cos_sin_cache)
+
+    assert bench.engine.apply_model(table_size) == [_table_size(str(qwen.folder), qwen.family)]

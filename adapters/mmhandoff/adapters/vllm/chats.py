@@ -19,7 +19,7 @@ from vllm.renderers.chat_utils.chat_message import (
 )
 from vllm.renderers.params import recursively_merge_kwargs
 
-from mmhandoff.core.errors import InvalidRequestError, NotAllowedError
+from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, NotAllowedError
 
 Entry = dict[str, Any]
 
@@ -73,8 +73,8 @@ def encoder_request(
     if params.media_io_kwargs:
         message = "media_io_kwargs is for vLLM's decoder; give the encoder mm_processor_kwargs"
         raise _unsupported("media_io_kwargs", message)
-    for name, count in Counter(item["type"] for item in media).items():
-        renderer.get_mm_processor().info.validate_num_items(_MODALITIES[name], count)
+    media_config = config.get_multimodal_config()
+    _require_few_enough(media, media_config.limit_per_prompt)
     for item in media:
         _require_allowed(item[item["type"]]["url"], config.allowed_media_domains)
 
@@ -91,7 +91,7 @@ def encoder_request(
     arguments = hf.resolve_chat_template_kwargs(tokenizer, template, arguments, False)
     del arguments["return_dict"]
     body = {name: arguments.pop(name, None) for name in _OWN_FIELDS}
-    defaults = config.get_multimodal_config().mm_processor_kwargs
+    defaults = media_config.mm_processor_kwargs
     return conversation, body | {
         "messages": _with_media(conversation, media),
         "chat_template_kwargs": arguments or None,
@@ -123,6 +123,15 @@ def _with_media(conversation: list[Entry], media: list[Entry]) -> list[Entry]:
         if "tool_calls" in message and message["content"] == [{"type": "text", "text": ""}]:
             message["content"] = ""
     return messages
+
+
+def _require_few_enough(media: list[Entry], limits: Mapping[str, Any]) -> None:
+    """By what the operator set. With no tower, vLLM's own check would allow none."""
+    for modality, count in Counter(_MODALITIES[item["type"]] for item in media).items():
+        most = getattr(limits.get(modality), "count", None)
+        if most is not None and count > most:
+            message = f"the chat has {count} {modality}s, but --limit-mm-per-prompt allows {most}"
+            raise LimitExceededError("limit.items", message, "messages")
 
 
 def _require_allowed(url: str, domains: Sequence[str] | None) -> None:

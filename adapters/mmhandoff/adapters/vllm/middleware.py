@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 import math
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -33,7 +34,12 @@ _log = init_logger("vllm.mmhandoff")  # under vLLM's name, so that its log setti
 
 # What is not in the renderer's arguments, but is needed from the body.
 _FIELDS = ("video_pruning_rate", "n", "use_beam_search", "background", "return_prompt_text")
-_ERROR_EVENTS = (b'data: {"error"', b"event: error")
+# In the streams of the chat, Anthropic and Responses APIs. An opening event holds no output.
+_OPENING_EVENT = re.compile(
+    rb'data: .*?"delta":\{"role":"\w+","content":""\}'
+    rb"|event: (message_start|response\.created|response\.in_progress)\n"
+)
+_ERROR_EVENT = re.compile(rb'data: \{"error"|event: error\n')
 _CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
 _PASSING = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
 
@@ -104,56 +110,69 @@ class HandoffMiddleware:
 
     async def _exchange(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange()
-        start: Message | None = None
-        is_replaced = False
+        reply = _Reply(scope, receive, send, exchange)
 
         async def receive_and_keep() -> Message:
             message = await receive()
             exchange.body.append(message.get("body", b""))
             return message
 
-        async def send_with_hint(message: Message) -> None:
-            if message.get("status") == HTTPStatus.TOO_MANY_REQUESTS and exchange.retry_after:
-                hint = (b"retry-after", b"%d" % math.ceil(exchange.retry_after))
-                message = message | {"headers": [*message["headers"], hint]}
-            await send(message)
-
-        async def send_or_replace(message: Message) -> None:
-            """A stream's status waits for its first event, which may be that a fetch failed."""
-            nonlocal start, is_replaced
-            if message["type"] == "http.response.start" and exchange.tickets:
-                start = message
-                return
-            if start:
-                head, start = start, None
-                has_failed = head["status"] >= 500 or message["body"].startswith(_ERROR_EVENTS)
-                if has_failed and (response := await _explained(scope, exchange)):
-                    is_replaced = True
-                    # CORS and the request's id were added further in.
-                    kept = [pair for pair in head["headers"] if not pair[0].startswith(b"content-")]
-                    response.raw_headers += kept
-                    await response(scope, receive, send_with_hint)
-                else:
-                    await send(head)
-            if not is_replaced:
-                await send_with_hint(message)
-
         token = EXCHANGE.set(exchange)
         try:
-            await self._app(scope, receive_and_keep, send_or_replace)
+            await self._app(scope, receive_and_keep, reply.send)
+        except Exception:  # a stream of the Responses API raises where the others send an error
+            if not await reply.begin(has_failed=True):
+                raise
         finally:
             exchange.close()
             EXCHANGE.reset(token)
 
 
-async def _explained(scope: Message, exchange: Exchange) -> Any:
-    """A response that says why a worker's fetch failed, if one did. vLLM says only "error"."""
-    for ticket in exchange.tickets:
-        error = None
-        with suppress(Exception):  # a dead engine, or the operator's own worker extension
-            error = await fetch_failure(scope["app"].state.engine_client, ticket)
-        if error:
-            body = create_error_response(exchange.refusal(error))
-            is_anthropic = scope["path"].endswith("/v1/messages")
-            return translate_error_response(body) if is_anthropic else create_json_response(body)
-    return None
+class _Reply:
+    """Holds back a response's start until its first output, which may be that a fetch failed."""
+
+    def __init__(self, scope: Message, receive: Receive, send: Send, exchange: Exchange) -> None:
+        self._scope, self._receive, self._send, self._exchange = scope, receive, send, exchange
+        self._held: list[Message] = []
+        self._is_replaced = False
+
+    async def send(self, message: Message) -> None:
+        body = message.get("body", b"")
+        is_start = message["type"] == "http.response.start" and self._exchange.tickets
+        if is_start or (self._held and message.get("more_body") and _OPENING_EVENT.match(body)):
+            self._held.append(message)
+        elif not await self.begin(has_failed=bool(self._held and _ERROR_EVENT.match(body))):
+            await self._send_with_hint(message)
+
+    async def begin(self, has_failed: bool) -> bool:
+        """Send what is held, or else an error. Returns whether one has taken the reply's place."""
+        held, self._held = self._held, []
+        if held and (has_failed or held[0]["status"] >= 500) and (error := await self._cause()):
+            self._is_replaced = True
+            # CORS and the request's id were added further in.
+            error.raw_headers += [each for each in held[0]["headers"] if each[0][:8] != b"content-"]
+            await error(self._scope, self._receive, self._send_with_hint)
+        else:
+            for message in held:
+                await self._send_with_hint(message)
+        return self._is_replaced
+
+    async def _cause(self) -> Any:
+        """A response that says why a worker's fetch failed, if one did. vLLM says only "error"."""
+        for ticket in self._exchange.tickets:
+            error = None
+            with suppress(Exception):  # a dead engine, or the operator's own worker extension
+                error = await fetch_failure(self._scope["app"].state.engine_client, ticket)
+            if error:
+                body = create_error_response(self._exchange.refusal(error))
+                if self._scope["path"].endswith("/v1/messages"):
+                    return translate_error_response(body)
+                return create_json_response(body)
+        return None
+
+    async def _send_with_hint(self, message: Message) -> None:
+        seconds = self._exchange.retry_after
+        if seconds and message.get("status") == HTTPStatus.TOO_MANY_REQUESTS:
+            hint = (b"retry-after", b"%d" % math.ceil(seconds))
+            message = message | {"headers": [*message["headers"], hint]}
+        await self._send(message)

@@ -11,7 +11,7 @@ from typing import Any
 
 from mmhandoff.adapters.vllm.plugin import TOKENIZER_MODE
 from mmhandoff.adapters.vllm.settings import Settings
-from mmhandoff.adapters.vllm.target import engine_args
+from mmhandoff.adapters.vllm.target import without_tower
 from mmhandoff.core.errors import InvalidRequestError
 
 MIDDLEWARE = f"{__package__}.middleware.HandoffMiddleware"
@@ -91,7 +91,7 @@ def with_handoff(words: Sequence[str], settings: Settings) -> Namespace:
         if name in given and not Path(model).is_dir():
             raise _unfit(_flag(name), instead)
 
-    vars(args).update(engine_args(model, **given))
+    vars(args).update(without_tower(model, **given))
     defaults = asdict(Settings())
     args.ec_transfer_config.ec_connector_extra_config = {
         name: list(value) if isinstance(value, tuple) else value

@@ -78,6 +78,11 @@ def post_update_cpu(
         counts[row, token] += 1
 
 
+def get_prompt_logprobs_token_ids_cpu(_num_tokens, edges, states, num_computed, ids):
+    row, index = _sequence_indices(states, edges, num_computed)
+    return ids[row, index + 1].long()
+
+
 def gumbel_sample_cpu(logits, states, temperatures, seeds, positions, divide, *_):
     tokens = logits.argmax(-1)
     for number, row in enumerate(states.tolist()):

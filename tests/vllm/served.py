@@ -1,0 +1,170 @@
+"""vLLM's HTTP server as a process, and what its tests share."""
+
+import asyncio
+import json
+import shlex
+import signal
+import sys
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+import anthropic
+import openai
+import psutil
+import pytest
+from aiohttp import web
+from tokenizers import Tokenizer
+
+from tests.support import services
+from tests.support.fronts import Front
+from tests.vllm.bench import encoder_of
+from tests.vllm.environment import SMALL
+
+VLLM = Path(sys.executable).with_name("vllm")
+API_KEY = "for-the-tests"
+# The context is all that the model has, so an answer with `LONG` outlasts any test.
+CONFIG = SMALL | {
+    "max_model_len": 16384,
+    "dtype": "float32",
+    "host": "127.0.0.1",
+    "api_key": API_KEY,
+    "disable_uvicorn_access_log": True,
+    "enable_auto_tool_choice": True,
+    "tool_call_parser": "hermes",
+}
+LONG = {"max_tokens": 14000, "ignore_eos": True}
+
+
+def plain_line(folder, **settings):
+    """The words after `vllm serve` in the manual, for another folder and other encoders."""
+    manual = (services.ROOT / "docs/vllm-serve.md").read_text()
+    line = manual.split("```sh\nvllm serve ")[1].split("```")[0]
+    _, *words = shlex.split(line.replace("\\\n", ""))
+    index = words.index("--ec-transfer-config") + 1
+    transfer = json.loads(words[index])
+    transfer["ec_connector_extra_config"] |= settings
+    words[index] = json.dumps(transfer)
+    return [str(folder), *words]
+
+
+async def stamp(request, call_next):
+    """An operator's own middleware."""
+    response = await call_next(request)
+    response.headers["x-stamp"] = "seen"
+    return response
+
+
+class Encoder:
+    def __init__(self, folder, *flags):
+        self._metrics = services.free_address()
+        flags = [f"--metrics-listen={self._metrics}", "--drain-seconds=0", *flags]
+        self.process = encoder_of(folder, *flags)
+
+    def metric(self, name):
+        return services.scrape(self._metrics).get(f"mmhandoff_{name}", 0)
+
+    async def until(self, name, condition):
+        await services.until_metric(self._metrics, name, lambda value: condition(value or 0))
+
+    async def until_idle(self):
+        for name in ("queue_depth:requests", "leases", "held_bytes"):
+            await self.until(name, lambda value: value == 0)
+
+
+class Server(Front):
+    def __init__(self, process, address, model, checkpoint):
+        vocabulary = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+        ids = range(vocabulary.get_vocab_size())
+        self._no_spaces = {id: -100 for id in ids if vocabulary.decode([id]).isspace()}
+        self.process, self.address, self.url = process, address, f"http://{address}"
+        options = {"api_key": API_KEY, "max_retries": 0}
+        super().__init__(openai.AsyncOpenAI(base_url=f"{self.url}/v1", **options), model)
+        self.anthropic = anthropic.AsyncAnthropic(
+            base_url=self.url, auth_token=API_KEY, max_retries=0
+        )
+
+    async def create(self, request, **options):
+        # vLLM's grammars allow any amount of white space, which a random model writes for ever.
+        if "response_format" in options or isinstance(options.get("tool_choice"), dict):
+            options["logit_bias"] = self._no_spaces
+        return await super().create(request, **options)
+
+    async def post(self, path, body):
+        body = {"model": self.model} | body
+        return await self.client.post(self.url + path, body=body, cast_to=object)
+
+    def metric(self, name):
+        found = services.scrape(self.address).items()
+        return sum(value for key, value in found if key.startswith(f"vllm:{name}:"))
+
+    @contextmanager
+    def paused(self):
+        """Its scheduler stands still, so requests wait with their rows not yet fetched."""
+        children = psutil.Process(self.process.pid).children()
+        [core] = [each for each in children if "EngineCor" in each.name()]
+        core.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            core.send_signal(signal.SIGCONT)
+
+
+@asynccontextmanager
+async def server(command, folder, checkpoint, config, **environment):
+    """`config` goes in a file, as vLLM's own flags may."""
+    address, path = services.free_address(), folder / "config.yaml"
+    path.write_text(json.dumps(CONFIG | config | {"port": int(address.split(":")[1])}))
+    environment |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    with services.Process([*command, "--config", path], **environment) as running:
+
+        async def is_up():
+            assert running.process.poll() is None, "vLLM did not start"
+            with suppress(OSError):
+                return (await asyncio.to_thread(services.get, address, "/health"))[0] == 200
+            return await asyncio.sleep(0.2, False)
+
+        await services.eventually(is_up, 500)
+        model = config.get("served_model_name", str(checkpoint))
+        started = Server(running.process, address, model, checkpoint)
+        async with started.client, started.anthropic:
+            yield started
+
+
+class MediaHost:
+    """Serves the tests' files. A download of /slow/NAME never ends."""
+
+    def __init__(self, folder):
+        self.address = services.free_address()
+        self.agents = []  # the User-Agent of each download
+        self._stalled = asyncio.Queue()
+        app = web.Application()
+        app.router.add_get("/slow/{name}", self._stall)
+        app.router.add_get("/{name}", self._send)
+        self._folder, self._runner = folder, web.AppRunner(app, handler_cancellation=True)
+
+    async def stalled(self):
+        await asyncio.wait_for(self._stalled.get(), 30)
+
+    async def _stall(self, _):
+        self._stalled.put_nowait(None)
+        await asyncio.Event().wait()
+
+    async def _send(self, request):
+        self.agents.append(request.headers["User-Agent"])
+        return web.FileResponse(self._folder / request.match_info["name"])
+
+    async def __aenter__(self):
+        await self._runner.setup()
+        await web.TCPSite(self._runner, *self.address.split(":")).start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+
+@contextmanager
+def failing(status, *words):
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as caught:
+        yield caught
+    assert caught.value.status_code == status, caught.value
+    assert [word for word in words if word not in caught.value.message] == [], caught.value
