@@ -149,6 +149,15 @@ def calling(arguments):
         ),
         (QWEN3, {"chat_template_kwargs": {"chat_template": "x"}}, "unsupported", "'chat_template'"),
         (QWEN3, {"chat_template_kwargs": {"tools": [1]}}, "unsupported", "'tools'"),
+        (
+            QWEN3,
+            {
+                "messages": [USER, calling("{}")[1] | {"content": "So"}],
+                "continue_final_message": True,
+            },
+            "template_refused",
+            "messages[1].tool_calls out",
+        ),
         (QWEN3, {"reasoning_effort": "low"}, "unsupported", "'reasoning_effort'"),
         (QWEN3, {"tools": [{"type": "web_search"}]}, "invalid", "tools[0]"),
         (QWEN3, {"tools": [WEATHER], "tool_choice": "required"}, "unsupported", "tool_choice"),

@@ -74,6 +74,36 @@ async def test_xml_calls_are_typed_by_the_tool_after_a_think_that_the_prompt_ope
     assert await qwen3_5.says("Hmm.", **NO_THINKING) == ("Hmm.", "", [])
 
 
+async def test_xml_arguments_follow_references_and_keep_their_white_space(qwen3_5):
+    place = {"type": "object", "properties": {"near": {"$ref": "#/$defs/place"}}}
+    cases = {
+        "nested": ({"$ref": "#/$defs/place"}, {"city": "Oslo"}),
+        "optional": ({"anyOf": [{"$ref": "#/$defs/place"}, {"type": "null"}]}, {}),
+        "listed": ({"enum": [1, 2]}, 2),
+        "combined": ({"allOf": [{"type": "integer"}]}, 3),
+        "circular": ({"$ref": "#/properties/circular"}, "x"),
+        "digits": ({"enum": ["1", "2"]}, "2"),
+        "code": ({"type": "string"}, "    return 1\n"),
+    }
+    schema = {"properties": {key: cases[key][0] for key in cases}, "$defs": {"place": place}}
+    values = {key: cases[key][1] for key in cases}
+    written = "".join(
+        f"<parameter={key}>\n{each if isinstance(each, str) else json.dumps(each)}\n</parameter>\n"
+        for key, each in values.items()
+    )
+    script = f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    _, _, [call] = await qwen3_5.says(script, tools=tools, **NO_THINKING)
+    assert json.loads(call.arguments) == values
+
+
+async def test_a_tag_in_the_middle_of_an_answer_opens_no_reasoning(qwen3, qwen3_5):
+    text = "Use the <think> tag like <think>this</think> one."
+    assert await qwen3.says(text) == (text, "", [])
+    assert await qwen3_5.says(f"a</think>\n\n{text}") == (text, "a", [])
+    assert await qwen3.says(f"\n<think>a</think>{text}") == (f"\n{text}", "a", [])
+
+
 async def test_a_schemas_json_is_text_even_after_an_open_think(qwen3_5):
     said = await qwen3_5.says('{"a": 1}', response_format={"type": "json_object"})
     assert said == ('{"a": 1}', "", [])
@@ -102,6 +132,7 @@ async def test_without_tools_a_call_stays_text(qwen3, fields):
         '{"name": "unknown", "arguments": {}}',
         '{"name": ["weather"], "arguments": {}}',
         '{"name": "weather", "arguments": 3}',
+        '{"name": "weather", "parameters": {"days": 3}}',
         '{"name": "weather", "arguments": {"days": NaN}}',
         r'{"name": "weather", "arguments": {"city": "\ud800"}}',
     ],

@@ -28,6 +28,7 @@ Upload = bytes | memoryview
 
 _REASONING = ("reasoning_content", "reasoning")  # servers differ in what they call it
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", *_REASONING)
+_REPEATS = ("parsed", "parsed_arguments")  # OpenAI's client adds these, of content and arguments
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _message(
     entry: object, at: str, uploads: list[Upload], local_files: bool
 ) -> chat_pb2.ChatMessage:
     message = as_object(entry, at)
-    refuse_others(message, _MESSAGE_KEYS, at)
+    refuse_others(message, (*_MESSAGE_KEYS, *_REPEATS), at)
     role = as_text(message.get("role"), f"{at}.role")
     thoughts = {as_text(message.get(name, ""), f"{at}.{name}") for name in _REASONING} - {""}
     if len(thoughts) > 1:
@@ -107,8 +108,7 @@ def _tool_call(entry: object, at: str) -> chat_pb2.ToolCall:
         raise unsupported(f"{at}.type", f"{at} has type {kind!r:.50}, which is not function")
     refuse_others(call, ("id", "type", "function", "index"), at)  # a stream gives it an index
     function = as_object(call.get("function"), f"{at}.function")
-    # OpenAI's client adds parsed_arguments, which only repeats the arguments.
-    refuse_others(function, ("name", "arguments", "parsed_arguments"), f"{at}.function")
+    refuse_others(function, ("name", "arguments", *_REPEATS), f"{at}.function")
     arguments = function.get("arguments", "")
     write = as_text if isinstance(arguments, str) else as_json
     return chat_pb2.ToolCall(

@@ -17,14 +17,16 @@ from tokenizers import Tokenizer
 from transformers.cli.serving.utils import get_response_template
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.adapters.models.tool_types import read_tools
 
 Template = Mapping[str, Any]
 Event = Mapping[str, Any]
 
 _CALLS = "tool_calls"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+_CLOSINGS = ("close", "close_pattern")
+# transformers strips an argument's white space, which would change a file that a tool is to write.
+_STRIPPED, _BETWEEN_LINES = r">\s*(?P<value>.*?)\s*</", r">\n?(?P<value>.*?)\n?</"
 
 
 def find_template(own: Template | None, model_type: str | None) -> Template | None:
@@ -58,7 +60,7 @@ class ResponseFormat:
 
     def parsers(self, prompt: Sequence[int], tools_json: str) -> Callable[[], Parser]:
         """Makes a parser for each answer to this prompt."""
-        prefix, tools = self._last_turn(prompt), _tools(tools_json)
+        prefix, tools = self._last_turn(prompt), read_tools(tools_json)
         return lambda: Parser(self, prefix, tools)
 
     def outline(self, with_calls: bool) -> Template:
@@ -69,7 +71,10 @@ class ResponseFormat:
             if not opening:  # the leftover, whose close is the end token and would eat white space
                 fields[name] = {}
             elif name != _CALLS:
-                fields[name] = {key: given[key] for key in _DELIMITERS if key in given}
+                fields[name] = {key: given[key] for key in _CLOSINGS if key in given}
+                # Only an answer's start opens reasoning. Later, the model is writing about the tag.
+                at_start = r"(?<=\A\s*)" if name in _REASONING else ""
+                fields[name]["open_pattern"] = f"{at_start}(?:{opening})"
                 fields[name]["transform"] = "{content}"
             elif with_calls:
                 fields[name] = {
@@ -144,6 +149,9 @@ class Parser:
         tag = spec.get("content_args", {}).get("tag_pattern")
         if tag and regex.sub(tag, "", body, flags=regex.DOTALL).strip():  # the library skips it
             return []
+        if tag:
+            exact = {"tag_pattern": tag.replace(_STRIPPED, _BETWEEN_LINES)}
+            spec = spec | {"content_args": spec["content_args"] | exact}
         alone = {**self._template, "fields": {_CALLS: spec | {"repeats": False}}}
         try:
             text, tools = opening + body + closing, list(self._tools.values())
@@ -154,7 +162,8 @@ class Parser:
 
     def _call(self, call: Mapping[str, Any]) -> tuple[str, str]:
         name, arguments = call["function"]["name"], call["function"].get("arguments", {})
-        if name not in self._tools or not isinstance(arguments, dict):
+        has_other_keys = call["function"].keys() - {"name", "arguments"}  # which would be lost
+        if name not in self._tools or not isinstance(arguments, dict) or has_other_keys:
             raise ValueError("not a call of a tool")
         as_json = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         as_json.encode()  # raises for half of a surrogate pair, which no message can carry
@@ -178,13 +187,3 @@ def _pattern(spec: Mapping[str, Any], name: str) -> str:
     literals = [given] if isinstance(given := spec.get(name, []), str) else given
     either = "|".join(map(regex.escape, sorted(literals, key=len, reverse=True)))
     return str(spec.get(f"{name}_pattern", either))
-
-
-def _tools(tools_json: str) -> dict[str, Any]:
-    """By name."""
-    try:
-        tools = json.loads(tools_json or "[]")
-        return {tool.get("function", tool)["name"]: tool for tool in tools}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        message = f"tools is {tools_json!r:.80} but must be a JSON list of functions with names"
-        raise InvalidRequestError("sampling.invalid", message, "tools") from None

@@ -43,7 +43,7 @@ class ChatTemplate:
         marks = _Marks()
         marked = [marks.message(each, f"messages[{n}]") for n, each in enumerate(messages)]
         tools = [marks.function(each, f"tools[{n}]") for n, each in enumerate(inputs.tools)]
-        trial = replace(inputs, tools=tools, continue_final_message=False)
+        trial = replace(inputs, tools=tools)
         try:
             self._require_marks(marks, self._apply(marked, trial))
         except InvalidRequestError:

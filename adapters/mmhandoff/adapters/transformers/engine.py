@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -44,7 +45,8 @@ class TransformersEngine:
         self.sampling_features = set(features.OF_ENGINES)
         if end_ids := self._language.end_ids:
             with checkpoint.load_errors():
-                self._tokens = index_tokens(self.tokenizer, self.model.format.vocab_size, end_ids)
+                tokens = index_tokens(self.tokenizer, self.model.format.vocab_size, end_ids)
+            self._compiled = lru_cache(4)(partial(Grammar, tokens))  # `n` answers share a schema
         else:  # nothing could follow the JSON
             self.sampling_features.remove("response_format")
 
@@ -54,7 +56,9 @@ class TransformersEngine:
         language, grammar = self._language, None
         if schema := sampling.json_schema:  # first, so that a refusal costs no prefill
             loop = asyncio.get_running_loop()
-            grammar = await loop.run_in_executor(self._compiler, Grammar, self._tokens, schema)
+            grammar = await loop.run_in_executor(
+                self._compiler, lambda: self._compiled(schema).fork()
+            )
         sampler = Sampler(sampling, checked.handoff.token_ids, language.end_ids, grammar)
         keys, cache, cached_tokens = await self._run(self._begin, checked)
         for start in range(cached_tokens, checked.num_tokens, self.chunk_tokens):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,12 @@ class Grammar:
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(tokens, grammar, log_level=0, limits=limits)
         self.allowed()  # some faults show only in a mask
+
+    def fork(self) -> Grammar:
+        """The same schema for another answer, without compiling it again."""
+        other = copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def allowed(self) -> torch.Tensor:
         """`[vocabulary]` booleans, for the next token."""
