@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import asynccontextmanager
+from functools import partial
 
 import jsonschema
 import openai
@@ -133,6 +134,30 @@ async def test_a_forced_call_obeys_its_tools_schema(serving, stream, choice):
         jsonschema.validate(json.loads(each.arguments), schemas[each.name])
     assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
     assert cut.message.content.startswith("[")
+
+
+async def test_a_pydantic_answer_can_be_sent_back(serving):
+    async with serving() as front:
+        parse = partial(front.client.chat.completions.parse, model="tiny", response_format=Visit)
+        message = (await parse(**HELLO)).choices[0].message
+        again = await parse(messages=[*HELLO["messages"], message, *HELLO["messages"]])
+    assert isinstance(again.choices[0].message.parsed, Visit)
+
+
+async def test_a_forced_tools_schema_may_have_an_id_and_its_faults_name_the_tools(serving):
+    async def force(front, schema):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        return await front.create(
+            HELLO, tools=tools, tool_choice="required", parallel_tool_calls=False
+        )
+
+    async with serving() as front:
+        named = openai.pydantic_function_tool(Visit)["function"]["parameters"] | {"$id": "urn:x:a"}
+        [call] = (await force(front, named)).choices[0].message.tool_calls
+        assert Visit.model_validate_json(call.function.arguments)
+        with pytest.raises(openai.BadRequestError, match="uniqueItems") as raised:
+            await force(front, {"properties": {"a": {"type": "array", "uniqueItems": True}}})
+        assert raised.value.param == "tools"
 
 
 async def test_the_defaults_are_the_checkpoints_and_then_openais(serving, model, tmp_path):

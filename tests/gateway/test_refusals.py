@@ -70,6 +70,7 @@ async def front(qwen, endpoint):
             "messages[0].content[0]",
         ),
         (ask("x", temperature=-1), "sampling.invalid", "temperature"),
+        (ask("x", logprobs=False, top_logprobs=2), "request.invalid", "top_logprobs"),
         (ask("x", best_of=2), "request.unsupported", "best_of"),
         (ask("x", tool_choice="required"), "request.invalid", "tool_choice"),
         (ask("x " * 20000), "limit.prompt_tokens", "messages"),
@@ -119,6 +120,15 @@ async def test_a_body_may_have_a_bom_or_be_compressed_but_must_be_a_json_object(
         assert (await post(front, gzip.compress(rows()), **zipped)).outcome == (200, None)
         for data in (b"", b"{", b"[]", b"\xff\xff\xff", b"[" * 100_000):
             assert (await post(front, data)).outcome == (400, "request.invalid")
+
+
+async def test_a_body_of_very_many_or_very_deep_values_is_refused(rig, endpoint):
+    tool = '{"function": {"name": "f", "parameters": {"x": ' + "[" * 700 + "]" * 700 + "}}}"
+    async with rig.here() as client, endpoint(client) as front:
+        many = json.dumps(json.loads(rows()) | {"metadata": [[]] * 300_000}).encode()
+        assert (await post(front, io.BytesIO(many))).outcome == (413, "limit.body_values")
+        deep = await post(front, f'{{"tool_choice": "required", "tools": [{tool}]}}')
+        assert (deep.outcome, deep.body["error"]["param"]) == ((400, "request.invalid"), "tools")
 
 
 @pytest.mark.slow

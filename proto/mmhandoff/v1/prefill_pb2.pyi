@@ -290,7 +290,9 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One per token: its natural log-probability under the model, before any sampling option."""
+        """One per token: its natural log-probability under the model, before any sampling option.
+        An engine that edits logits in place may report it after a schema's mask, a bias or a penalty.
+        """
 
     @_builtins.property
     def finish(self) -> Global___Finish:

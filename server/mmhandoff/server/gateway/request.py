@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmhandoff.client.fields import as_flag, as_list, as_object, invalid, unsupported
+from mmhandoff.core.errors import LimitExceededError
 from mmhandoff.v1 import prefill_pb2
 
 _TO_THE_END = 2**32 - 1  # the prefill service cuts this to what the context has left
+_MAX_VALUES = 1 << 19
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -28,6 +30,10 @@ class Completion:
 
 
 def read_body(data: bytes | bytearray) -> dict[str, Any]:
+    # A parsed value takes tens of times its bytes, and holds up every other request meanwhile.
+    if (count := sum(map(data.count, b",[{"))) > _MAX_VALUES:
+        message = f"the body has {count} commas and brackets, but the limit is {_MAX_VALUES}"
+        raise LimitExceededError("limit.body_values", message)
     try:
         return as_object(json.loads(data), "the body")
     except (ValueError, RecursionError) as error:
@@ -44,16 +50,22 @@ def read_completion(
     only_one_call = not as_flag(body.get("parallel_tool_calls", True), "parallel_tool_calls")
     forced = _forced_tools(body)
     if forced:
-        schema = _schema_of_calls(forced, only_one_call or body["tool_choice"] != "required")
+        try:
+            schema = _schema_of_calls(forced, only_one_call or body["tool_choice"] != "required")
+        except RecursionError:
+            raise invalid("tools", "is nested too deeply") from None
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
         body["tool_choice"] = "auto"
     body.setdefault("parse_response", _parses(body, "parse_response" in prefill.info.features))
     options = as_object(body.get("stream_options", {}), "stream_options")
+    logprobs = as_flag(body.get("logprobs", bool(body.get("top_logprobs"))), "logprobs")
+    if body.get("top_logprobs") and not logprobs:
+        raise invalid("top_logprobs", "cannot go with logprobs: false")
     return Completion(
         body=body,
         stream=as_flag(body.get("stream", False), "stream"),
         include_usage=as_flag(options.get("include_usage", False), "stream_options.include_usage"),
-        logprobs=as_flag(body.get("logprobs", bool(body.get("top_logprobs"))), "logprobs"),
+        logprobs=logprobs,
         token_ids=as_flag(body.pop("return_token_ids", False), "return_token_ids"),
         only_one_call=only_one_call,
         forces_calls=bool(forced),
@@ -73,8 +85,9 @@ def _parses(body: Mapping[str, Any], can_parse: bool) -> bool:
     if wants_calls and not can_parse and "parse_response" not in body:
         raise unsupported(
             "tools",
-            "this prefill service cannot parse this model's tool calls; name a function in "
-            'tool_choice, make it "required", or send "parse_response": false to get plain text',
+            "this prefill service cannot parse this model's tool calls. If the model's chat "
+            'template takes tools at all, force a call with tool_choice, or send "parse_response": '
+            "false to get plain text",
         )
     return can_parse
 
@@ -132,4 +145,6 @@ def _moved(schema: Any, root: str) -> Any:
     moved = {name: _moved(value, root) for name, value in schema.items()}
     if isinstance(target := moved.get("$ref"), str) and target.startswith("#"):
         moved["$ref"] = root + target[1:]
+    if isinstance(moved.get("$id"), str):  # references would be taken from there
+        del moved["$id"]
     return moved

@@ -33,6 +33,7 @@ _STATUS_BY_RULE = {
     "request.unknown_route": 404,
     "request.upload_stalled": 408,
     "limit.body_bytes": 413,
+    "limit.body_values": 413,
     "lease.encoder_not_allowed": 500,  # the operator's mistake
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -130,10 +130,17 @@ class Gateway:
 
     async def _answer(self, sent: Mapping[str, Any], exchange: Exchange) -> None:
         prefill, model = await self._model(sent.get("model"))
-        asked = read_completion(sent, prefill)
+        asked = await asyncio.to_thread(read_completion, sent, prefill)
         writer = Writer(asked, model, exchange.id)
         async with self._client.chat(asked.body, timeout=self._timeout) as deltas:
-            first = await anext(deltas)  # until now, a failure can still set the status
+            try:
+                first = await anext(deltas)  # until now, a failure can still set the status
+            except InvalidRequestError as error:
+                if asked.forces_calls and error.field.startswith(
+                    ("response_format", "json_schema")
+                ):
+                    raise InvalidRequestError(error.rule, error.message, "tools") from None
+                raise
             self._first_token.observe(time.monotonic() - exchange.began)
             if not asked.stream:
                 exchange.reply(writer.whole(await deltas.result()))
