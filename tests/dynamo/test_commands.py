@@ -131,6 +131,14 @@ async def test_a_mistake_is_one_line(cluster, rig):
                 assert "Traceback" not in worker.log
 
 
+def test_the_manual_installs_what_these_tests_run_on():
+    manual, here = (ROOT / "docs/dynamo.md").read_text(), ROOT / "tests/dynamo"
+    recipe = re.search(r"```sh\n(.*?)```", manual, re.S)[1]
+    needed = re.findall(r"^\w.*", (here / "requirements.txt").read_text(), re.M)
+    assert set(needed) - set(recipe.split()) == {"openai"}
+    assert re.search(r"--no-deps ai-dynamo==\S+", (here / "targets.mk").read_text())[0] in recipe
+
+
 def test_without_the_extra_the_commands_name_it():
     for role in ("encode", "generate"):  # this script belongs to .venv, which has no Dynamo
         done = subprocess.run([MMHANDOFF, "dynamo", role], capture_output=True, text=True)

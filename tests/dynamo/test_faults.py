@@ -55,7 +55,7 @@ async def test_no_lease_is_left_after_100_disconnects(site, gate):
     page, stalling = free_address(), f"--engine-args={json.dumps({'decode_after': str(gate)})}"
     gate.touch()
     await site.start("a", encoder=[f"--metrics-listen={page}"], prefill=[stalling])
-    begun = set()
+    begun, slow = set(), recipe(1, steps=600, seed=5, seconds=0.2)
 
     async def read(each):
         async with await site.chat(each, stream=True) as chunks:
@@ -69,7 +69,7 @@ async def test_no_lease_is_left_after_100_disconnects(site, gate):
         tasks = [asyncio.create_task(read(QUICK)) for _ in range(5)]
         await eventually(lambda count=count: len(begun) == count)
         for _ in range(10):
-            tasks += map(asyncio.create_task, (read(ENDLESS), site.chat(ENDLESS)))
+            tasks += map(asyncio.create_task, (read(slow), site.chat(slow)))
         await site.until_prefill_has(25)
         await until_metric(page, "leases", lambda leases: leases == 20)
         assert all(task.cancel() for task in tasks)

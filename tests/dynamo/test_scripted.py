@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from mmhandoff.adapters.interface import Step, TemplateInputs
+from mmhandoff.adapters.interface import TemplateInputs
 from mmhandoff.core.features import OF_ENGINES
 from mmhandoff.core.sampling import Sampling
 from tests.support import services
 from tests.support.chats import ask, image, turn
 from tests.support.fronts import SCHEMA, WEATHER, Front
+from tests.support.scripted import Scripted
 
 MODEL = "tiny/scripted"
 ARGUMENTS = {"city": "Zürich", "metric": True}
@@ -24,20 +25,12 @@ XML_CALL = (
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-class Scripted:
+class Recording(Scripted):
     sampling_features = OF_ENGINES
-    context_tokens = 16384
-    prefix_reuse = False
 
-    def __init__(self, tiny):
-        self.model, self.tokenizer = tiny.engine.model, tiny.engine.tokenizer
-        self.script = "ready"
-
-    async def generate(self, checked, rows, sampling):
-        self.prompt, self.sampling = list(checked.handoff.token_ids), sampling
-        for token in self.tokenizer.encode(self.script).ids:
-            yield Step(token, 0.0, False, 0)
-        yield Step(self.tokenizer.token_to_id("<|im_end|>"), 0.0, True, 0)
+    def generate(self, checked, rows, sampling):
+        self.prompt = list(checked.handoff.token_ids)
+        return super().generate(checked, rows, sampling)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +40,7 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    return Scripted(model)
+    return Recording(model.engine, "ready")
 
 
 @pytest.fixture(scope="module")
@@ -113,9 +106,20 @@ async def test_an_answer_is_content_unless_the_prompt_has_opened_reasoning(front
         assert await parsed(front, request, stream) == [("", text, [], "stop")]
 
 
+@streamed_or_not
+async def test_a_forced_call_is_a_call_though_the_prompt_has_opened_reasoning(
+    front, engine, stream
+):
+    engine.script = json.dumps(ARGUMENTS)
+    forced = {"type": "function", "function": {"name": "weather"}}
+    answers = await parsed(front, ask("Weather?", tools=[WEATHER], tool_choice=forced), stream)
+    assert answers == [("", "", [("weather", ARGUMENTS)], "tool_calls")]
+    assert json.loads(engine.sampling.json_schema) == SCHEMA
+
+
 async def test_qwen3_vls_calls_and_reasoning_that_a_model_opens_are_parsed(cluster, tiny):
     model = tiny("qwen3_vl", "qwen3_vl")
-    engine, name = Scripted(model), f"{MODEL}-json"
+    engine, name = Scripted(model.engine, "ready"), f"{MODEL}-json"
     parsers = {"DYN_TOOL_CALL_PARSER": "hermes", "DYN_REASONING_PARSER": "qwen3"}
     async with (
         services.here(model.encoder, engine) as client,
