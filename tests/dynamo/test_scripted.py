@@ -172,7 +172,7 @@ async def test_any_template_argument_arrives_as_it_was_written(
     await front.create(ask("Hello"))  # after which the worker asks for no layouts of its own
     monkeypatch.setattr(model.encoder, "lay_out_chat", note)
     await front.create(ask("Hello", **fields))
-    assert seen == [expected or fields["chat_template_kwargs"]]
+    assert seen[-1] == (expected or fields["chat_template_kwargs"])
 
 
 async def test_every_sampling_field_reaches_the_engine_as_it_was_written(front, engine):
@@ -195,6 +195,11 @@ async def test_dynamo_drops_what_the_manual_says_that_it_drops(front, engine):
     assert engine.sampling == Sampling(max_tokens=4, ignore_eos=True)
 
 
-async def test_an_argument_that_the_template_never_reads_is_refused(front):
-    with pytest.raises(openai.BadRequestError, match="has no argument 'enable_thinkng'"):
-        await front.create(ask("Hello", chat_template_kwargs={"enable_thinkng": False}))
+async def test_an_unread_argument_is_refused_only_if_it_was_in_the_first_release(
+    front, engine, model
+):
+    request = ask("Hello", chat_template_kwargs={"enable_thinking": False})
+    await front.create(ask("Hello", chat_template_kwargs={"enable_thinking": False, "other": 1}))
+    assert engine.prompt == model.oracle.inputs(request)["input_ids"][0].tolist()
+    with pytest.raises(openai.BadRequestError, match="has no argument 'documents'"):
+        await front.create(ask("Hello", chat_template_kwargs={"documents": [{"text": "x"}]}))

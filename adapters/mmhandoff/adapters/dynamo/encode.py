@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -13,6 +14,11 @@ from mmhandoff.core.errors import MMHandoffError
 
 # Nothing tells an encoder that the front end has dropped a request after the hop.
 _CLAIM_SECONDS = 10.0
+# 0.1.0 ignored every template argument but these, so one that cannot be used is still no error.
+_NEVER_IGNORED = {"enable_thinking", "thinking", "reasoning_effort", "add_vision_id", "documents"}
+_SHORTEST = [{"role": "user", "content": "?"}]
+
+_log = logging.getLogger("mmhandoff.dynamo")
 
 
 class EncodeWorker:
@@ -25,8 +31,7 @@ class EncodeWorker:
 
     async def encode(self, request: Preprocessed, context: Any) -> AsyncIterator[dict[str, Any]]:
         try:
-            body = read_request(request)
-            work = self._client.encode(body, early=True, request_id=hop.request_id(context))
+            work = self._encode(read_request(request), hop.request_id(context))
             encoded = await hop.unless_stopped(context, work)
         except MMHandoffError as error:
             # If this raised, the front end would log the error and go on without a result.
@@ -53,6 +58,18 @@ class EncodeWorker:
         """Wait until every lease has been released."""
         while self._keepers:
             await asyncio.wait(self._keepers)
+
+    async def _encode(self, body: dict[str, Any], request_id: str | None) -> AsyncEncoded:
+        arguments = body.get("chat_template_kwargs", {})
+        for name in arguments.keys() - _NEVER_IGNORED:
+            trial = {"messages": _SHORTEST, "chat_template_kwargs": {name: arguments[name]}}
+            try:
+                await self._client.encode(trial, request_id=request_id)
+            except MMHandoffError as error:  # if it is another, the request itself will tell
+                if error.rule in ("request.unsupported", "version.feature_unsupported"):
+                    _log.warning("request %s has a template argument that is not read", request_id)
+                    del arguments[name]
+        return await self._client.encode(body, early=True, request_id=request_id)
 
     async def _keep(self, encoded: AsyncEncoded, ticket: str, claim: asyncio.Future[Any]) -> None:
         async with encoded:
