@@ -46,7 +46,8 @@ def uncovered(lines):
 
 def _sample(field):
     if field.message_type and field.message_type.GetOptions().map_entry:
-        return {"key": _sample(field.message_type.fields_by_name["value"])}
+        key, value = field.message_type.fields
+        return {str(_sample(key)): _sample(value)}
     value = _SAMPLES[field.type]
     # Fields of one type get different values, so that two cannot change places unseen.
     if field.type == Field.TYPE_STRING:
