@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from unittest.mock import patch
 
 import jsonschema
@@ -18,6 +19,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from mmhandoff.adapters.interface import Backend
+from mmhandoff.adapters.vllm import render
 from mmhandoff.adapters.vllm.engine import VllmEngine
 from mmhandoff.cli import flags
 from mmhandoff.client import AsyncClient
@@ -266,3 +268,18 @@ def test_the_example_in_the_manual_runs(qwen, files, tmp_path):
     expected = qwen.oracle.answer(request).text.rstrip("\ufffd")
     assert len(expected) > 20
     assert expected in done.stdout.decode()
+
+
+async def test_an_answer_ends_where_the_rotary_table_does(qwen, engine, files):
+    request = ask(video(files.clip(0, 1024, 32)), video_pruning_rate=0.9)
+    async with (
+        AsyncClient(encoder=qwen.encoder.address) as client,
+        await client.encode(request) as leased,
+    ):
+        handoff = await client.fetch(leased)
+    target = replace(engine._target, context_tokens=16384)  # all that the model has
+    for asked in (None, 16384):
+        _, params = render(handoff, target, SamplingParams(max_tokens=asked))
+        last_fed_back = len(handoff.token_ids) + params.max_tokens - 2
+        assert last_fed_back + handoff.mrope.delta == 16383
+    assert render(handoff, target, SamplingParams(max_tokens=5))[1].max_tokens == 5

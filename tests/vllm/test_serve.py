@@ -197,6 +197,27 @@ async def test_routes_that_count_tokens_count_the_encoders(front, oracle, files,
     assert counted.input_tokens == len(oracle.answer(question).prompt)
 
 
+async def test_a_prompt_is_counted_even_if_it_could_not_be_answered(front, oracle, files):
+    request = ask(video(files.clip(0, 1024, 32)), video_pruning_rate=0.9)
+    counted = await front.post("/tokenize", with_data_urls(request))
+    assert counted["tokens"] == oracle.answer(request).prompt
+
+
+async def test_max_pixels_also_bounds_a_video_as_in_vllm(front, oracle, files):
+    size = {"size": {"shortest_edge": 1024, "longest_edge": 8192}}
+    for media in ([video(files.clip())], [video(files.clip()), image(files.picture(0, 192, 96))]):
+        expected = oracle.inputs(ask(*media, mm_processor_kwargs=size))["input_ids"][0].tolist()
+        request = ask(*media, mm_processor_kwargs={"max_pixels": 8192}, return_token_ids=True)
+        assert (await front.create(request)).prompt_token_ids == expected
+        assert len(expected) < oracle.inputs(ask(*media))["input_ids"].shape[1]
+
+
+async def test_a_burst_past_the_encoders_limit_waits_its_turn(front, files):
+    requests = [ask(image(files.picture(seed, 32, 32)), max_tokens=1) for seed in range(200)]
+    answers = await asyncio.gather(*map(front.create, requests))
+    assert [each.usage.completion_tokens for each in answers] == [1] * 200
+
+
 async def test_only_the_encoder_downloads(front, encoder, host, oracle, files, question):
     remote = ask(image(f"http://{host.address}/{files.picture().name}"), "What is this?")
     answer = await front.create(remote, temperature=0)

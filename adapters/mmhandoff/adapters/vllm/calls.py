@@ -35,7 +35,7 @@ def render(
 def render_checked(checked: CheckedHandoff, target: Target, params: Any) -> tuple[Any, Any]:
     from mmhandoff.adapters.vllm.inputs import engine_input
 
-    handoff = checked.handoff
+    handoff, params = checked.handoff, within_positions(checked, target, params)
     if not handoff.leases:
         rows = [item.rows.array() for item in handoff.items]
         return engine_input(checked, target, rows, params.max_tokens), params
@@ -49,6 +49,16 @@ def render_checked(checked: CheckedHandoff, target: Target, params: Any) -> tupl
     order = {"ticket": uuid.uuid4().hex, "handoff": to_json(handoff)}
     params.extra_args = {**(params.extra_args or {}), "ec_transfer_params": {PARAMS_KEY: order}}
     return engine_input(checked, target, None, params.max_tokens), params
+
+
+def within_positions(checked: CheckedHandoff, target: Target, params: Any) -> Any:
+    """An answer ends where the positions do, just as it ends with the context."""
+    from mmhandoff.adapters.vllm.inputs import longest_answer
+
+    if (most := longest_answer(checked, target)) and (params.max_tokens or most + 1) > most:
+        params = params.clone()
+        params.max_tokens, params.min_tokens = most, min(params.min_tokens, most)
+    return params
 
 
 async def generate(

@@ -1,7 +1,7 @@
 """A chat as vLLM's server holds it, to a request for the encoder.
 
-vLLM's own code reads the text, so that adding an image changes nothing else about a prompt. An
-option that the encoder cannot honour is refused by name.
+vLLM's own code reads the text, so that a chat means the same with an image as without. An option
+that the encoder cannot honour is refused by name.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ _NOT_MEDIA = (*TEXT_PART_TYPES, "tool_reference", "prompt_embeds")
 _IGNORED_KEYS = ("type", "uuid", "detail")
 # It holds an item's place while vLLM reads the messages: the one kind of part that is left alone.
 _PLACE = {"type": "tool_reference", "name": "mmhandoff\0media"}
+_SIDES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _OWN_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -92,13 +93,31 @@ def encoder_request(
     del arguments["return_dict"]
     body = {name: arguments.pop(name, None) for name in _OWN_FIELDS}
     defaults = media_config.mm_processor_kwargs
+    options = recursively_merge_kwargs(defaults, extras.get("mm_processor_kwargs"))
     return conversation, body | {
         "messages": _with_media(conversation, media),
         "chat_template_kwargs": arguments or None,
-        "mm_processor_kwargs": recursively_merge_kwargs(
-            defaults, extras.get("mm_processor_kwargs")
-        ),
+        "mm_processor_kwargs": _with_video_size(options),
         "cache_salt": extras.get("cache_salt"),
+    }
+
+
+def _with_video_size(options: Entry) -> Entry:
+    """vLLM applies min_pixels and max_pixels to Qwen3-VL's videos, where transformers does not."""
+    images, videos = (options.get(scope) or {} for scope in ("images_kwargs", "videos_kwargs"))
+    if not (isinstance(images, dict) and isinstance(videos, dict)):
+        return options  # for the encoder to refuse
+    both = options | videos
+    sides = {side: both[name] for name, side in _SIDES.items() if both.get(name) is not None}
+    if not sides or not isinstance(size := both.get("size") or {}, dict):
+        return options
+    shared = {name: options[name] for name in _SIDES if name in options}
+    common, videos = (
+        {k: v for k, v in each.items() if k not in _SIDES} for each in (options, videos)
+    )
+    return common | {
+        "images_kwargs": shared | images,
+        "videos_kwargs": videos | {"size": size | sides},
     }
 
 

@@ -125,6 +125,7 @@ class VllmEngine:
                 if isinstance(item.rows.source, Lease):
                     rows.credit(item.rows.num_bytes, "vllm_worker")
             return await asyncio.to_thread(calls.render_checked, checked, self._target, params)
+        params = await asyncio.to_thread(calls.within_positions, checked, self._target, params)
         lent = await rows.read(checked.window(0, checked.num_tokens))
         prompt = await run_to_end(
             lambda: engine_input(checked, self._target, lent, params.max_tokens)

@@ -57,8 +57,7 @@ def engine_input(
 
     features = _features(checked, target)
     positions = positions_through_next(checked)
-    if handoff.mrope:
-        _require_in_table(positions, target, max_tokens)
+    _require_in_table(checked, target, max_tokens)
     if target.stock_model is not None:
         _require_same_positions(target.stock_model, token_ids, features, positions)
     elif handoff.mrope:
@@ -114,21 +113,28 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
             )
 
 
-def _require_in_table(positions: Array, target: Target, max_tokens: int | None) -> None:
-    """Pruned rows keep their positions, which can then outrun the count of tokens.
+def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
+    """None if the context ends first. But pruned rows keep their positions, which can outrun it.
 
     A position past vLLM's rotary table kills it on a CPU, and reads other memory on a GPU.
     """
+    if not checked.handoff.mrope:
+        return None
+    positions = positions_through_next(checked)
     size = max(_table_size(target.model.name, target.model.family), target.context_tokens)
-    room = target.context_tokens - (positions.shape[1] - 1)
     # The last token of an answer is not fed back, so it needs no position.
     most = 0 if positions[:, :-1].max() >= size else size - int(positions[0, -1]) + 1
-    if min(max_tokens or room, room) > most:
+    return most if most < target.context_tokens - checked.num_tokens else None
+
+
+def _require_in_table(checked: CheckedHandoff, target: Target, max_tokens: int | None) -> None:
+    most = longest_answer(checked, target)
+    if most is not None and not 0 < (max_tokens or 0) <= most:
         remedy = f"set max_tokens to {most} or less" if most else "shorten it"
         raise LimitExceededError(
             "limit.positions",
-            f"the prompt reaches position {positions[:, :-1].max()}, and with its answer would "
-            f"pass the {size} positions that vLLM has for this model; {remedy}",
+            f"the pruned prompt's positions, with its answer's, would pass the last that vLLM has "
+            f"for this model; {remedy}",
             "mrope.positions",
         )
 

@@ -49,7 +49,8 @@ _holders: set[asyncio.Task[None]] = set()  # a task that nobody holds may be col
 class Exchange:
     """One HTTP request and its response. Closing it releases the leases that it was given."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: str = "") -> None:
+        self.only_counts = path.endswith(("/tokenize", "/count_tokens"))
         self.body: list[bytes] = []
         self.tickets: list[str] = []  # of the orders that the connector was given
         self.retry_after: float | None = None
@@ -109,7 +110,7 @@ class HandoffMiddleware:
         return await self._app(scope, receive, send)
 
     async def _exchange(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange()
+        exchange = Exchange(scope["path"])
         reply = _Reply(scope, receive, send, exchange)
 
         async def receive_and_keep() -> Message:

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from vllm.inputs import tokens_input
 from vllm.renderers.hf import HfRenderer
 
 from mmhandoff.adapters.vllm import chats
@@ -28,6 +29,9 @@ from mmhandoff.core.tensor import Lease
 from mmhandoff.rpc.credentials import read_tokens
 from mmhandoff.transport.intake import encoder_channels
 
+# A burst waits its turn, as in stock vLLM. Two API servers then fit an encoder's default limit.
+_CALLS_PER_ENCODER = 32
+
 
 class HandoffRenderer(HfRenderer):  # type: ignore[misc]
     def __init__(self, config: Any, tokenizer: Any) -> None:
@@ -40,6 +44,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         encoder_channels(settings.intake)  # what the workers would refuse, once they had loaded
         tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
         self._settings = settings
+        self._turns = asyncio.Semaphore(_CALLS_PER_ENCODER * len(settings.encoder))
         self._client = AsyncClient(
             encoder=settings.encoder,
             tls=None if tls == Tls() else tls,
@@ -98,6 +103,9 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
             handoff = await self._encode(exchange, body)
         chats.require_untouched(handoff.token_ids, self.get_tokenizer(), tok_params)
 
+        if exchange.only_counts:  # so it need not fit the engine
+            counted = tokens_input(list(handoff.token_ids))
+            return tok_params.apply_post_tokenization(self.get_tokenizer(), counted)
         order = None
         if handoff.leases:
             exchange.tickets.append(ticket := uuid.uuid4().hex)
@@ -110,7 +118,8 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         return prompt
 
     async def _encode(self, exchange: Exchange, body: Mapping[str, Any]) -> Handoff:
-        exchange.hold(encoded := await self._client.encode(body, early=True))
+        async with self._turns:
+            exchange.hold(encoded := await self._client.encode(body, early=True))
         if self._settings.allow_encoder:
             return encoded.handoff
         return _held_at(encoded.handoff, encoded._peer.address)
