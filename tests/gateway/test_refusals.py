@@ -166,6 +166,15 @@ async def test_overload_is_a_429_until_the_other_caller_leaves(rig, endpoint, li
         assert (await post(front, rows())).outcome == (200, None)
 
 
+async def test_a_burst_waits_its_turn_for_the_services(rig, endpoint):
+    async with (
+        rig.here(max_requests=2, prefill={"max_requests": 2}) as client,
+        endpoint(client, max_concurrency=2) as front,
+    ):
+        answers = await asyncio.gather(*(post(front, rows(number)) for number in range(30)))
+    assert [each.outcome for each in answers] == [(200, None)] * 30
+
+
 async def test_a_body_that_stalls_gives_up_its_place(rig, endpoint, monkeypatch):
     monkeypatch.setattr(exchange, "_IDLE_SECONDS", 0.1)
     async with rig.here() as client, endpoint(client) as front, begun(front, 9, b"{") as reader:

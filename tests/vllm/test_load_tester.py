@@ -11,7 +11,7 @@ def test_vllms_benchmark_completes_against_our_own_endpoint(checkpoint, tmp_path
     with services.Process([*ours, "--model", checkpoint, "--device=cpu"]) as endpoint:
         command = [VLLM, "bench", "serve", f"--base-url=http://{endpoint.address}"]
         command += ["--backend=openai-chat", "--endpoint=/v1/chat/completions", "--ignore-eos"]
-        command += ["--model", checkpoint, "--dataset-name=random-mm", "--num-prompts=32"]
+        command += ["--model", checkpoint, "--dataset-name=random-mm", "--num-prompts=100"]
         command += ["--random-input-len=16", "--random-output-len=8"]
         command += ["--random-mm-bucket-config={(64, 96, 1): 1.0}"]
         command += ["--save-result", "--result-dir", tmp_path, "--result-filename=result.json"]
@@ -19,5 +19,5 @@ def test_vllms_benchmark_completes_against_our_own_endpoint(checkpoint, tmp_path
             bench.process.communicate()
         metrics = services.scrape(endpoint.address)
     result = json.loads((tmp_path / "result.json").read_text())
-    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (32, 0, 256)
-    assert metrics["mmhandoff_time_to_first_token_seconds_count"] == 32
+    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (100, 0, 800)
+    assert metrics["mmhandoff_time_to_first_token_seconds_count"] == 100

@@ -17,6 +17,8 @@ OWN_HELP = {
     "api_key": "Require this key of callers. Repeatable.",
     "max_body_bytes": "One request's body.",
     "max_total_body_bytes": "The bodies of all requests in progress.",
+    "max_requests": "Requests in progress or waiting. More are refused.",
+    "max_concurrency": "Requests sent to the services at once. The others wait their turn.",
     "drain_seconds": "How long to wait for requests after SIGTERM.",
 }
 

@@ -71,6 +71,7 @@ class Gateway:
         self._settings = settings
         self._client = client
         self._timeout = timeout
+        self._turns = asyncio.Semaphore(settings.max_concurrency)
         self._created = int(time.time())
         self._bodies = bodies = Bodies(settings.max_body_bytes, settings.max_total_body_bytes)
         self.admission = admission = Admission(settings.max_requests)
@@ -132,7 +133,7 @@ class Gateway:
         prefill, model = await self._model(sent.get("model"))
         asked = await asyncio.to_thread(read_completion, sent, prefill)
         writer = Writer(asked, model, exchange.id)
-        async with self._client.chat(asked.body, timeout=self._timeout) as deltas:
+        async with self._turns, self._client.chat(asked.body, timeout=self._timeout) as deltas:
             try:
                 first = await anext(deltas)  # until now, a failure can still set the status
             except InvalidRequestError as error:

@@ -13,6 +13,7 @@ class GatewaySettings:
     api_key: tuple[str, ...] = ()
     max_body_bytes: int = 512 << 20
     max_total_body_bytes: int = 2 << 30
-    max_requests: int = 1024
+    max_requests: int = 4096
+    max_concurrency: int = 64  # the services' own default limit
     drain_seconds: float = 25.0
     log_format: Literal["text", "json"] = "text"
