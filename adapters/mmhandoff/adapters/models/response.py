@@ -14,7 +14,6 @@ from typing import Any
 
 import regex  # type: ignore[import-untyped]  # the dialect of the templates
 from tokenizers import Tokenizer
-from transformers.cli.serving.utils import get_response_template
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from mmhandoff.adapters.models.tool_types import read_tools
@@ -31,6 +30,9 @@ _STRIPPED, _BETWEEN_LINES = r">\s*(?P<value>.*?)\s*</", r">\n?(?P<value>.*?)\n?<
 
 def find_template(own: Template | None, model_type: str | None) -> Template | None:
     """The checkpoint's own, or else the one that transformers keeps for the model type."""
+    # Not at the top: in releases with no parser, this import fails, and not with an ImportError.
+    from transformers.cli.serving.utils import get_response_template
+
     tokenizer = SimpleNamespace(response_template=own)
     found: Template | None = get_response_template(
         tokenizer, SimpleNamespace(model_type=model_type)
