@@ -1,5 +1,6 @@
 """vLLM's own models, which derive positions themselves."""
 
+import logging
 import shutil
 
 import pytest
@@ -112,6 +113,8 @@ def test_settings_that_would_surprise_on_a_gpu_are_warned_of(qwen, caplog, devic
     unbounded = {"gpu_memory_utilization": None, "kv_cache_memory_bytes": None}
     config = config_of(qwen, **unbounded | given)
     config.device_config.device_type = device
+    caplog.set_level(logging.ERROR)  # as vLLM's server leaves the root logger
+    caplog.handler.setLevel(logging.NOTSET)
     describe(config)
     ours = [each.message for each in caplog.records if each.name == "mmhandoff.vllm"]
     assert [message.split()[0] for message in ours] == warned

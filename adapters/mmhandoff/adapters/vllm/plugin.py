@@ -6,6 +6,8 @@ that nothing stock changes.
 
 from __future__ import annotations
 
+import logging
+
 from mmhandoff.adapters.models.families import FAMILIES
 from mmhandoff.core.errors import InvalidRequestError
 
@@ -30,6 +32,9 @@ def register() -> None:
     from vllm.renderers.registry import RENDERER_REGISTRY
     from vllm.tokenizers.registry import TokenizerRegistry
 
+    # vLLM's server raises the root logger to ERROR, which would hide warnings such as a failover.
+    if not (log := logging.getLogger("mmhandoff")).level:
+        log.setLevel(logging.WARNING)
     for name in ARCHITECTURES.values():
         ModelRegistry.register_model(name, f"{__package__}.models:{name}")
     TokenizerRegistry.register(TOKENIZER_MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
