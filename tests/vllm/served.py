@@ -32,7 +32,9 @@ CONFIG = SMALL | {
     "enable_auto_tool_choice": True,
     "tool_call_parser": "hermes",
 }
-LONG = {"max_tokens": 14000, "ignore_eos": True}
+# Left alone, a random model sometimes begins with a tag, and vLLM's parsers then send nothing.
+PLAIN = {"logit_bias": {"40": 100}}
+LONG = {"max_tokens": 14000, "ignore_eos": True, **PLAIN}
 
 
 def plain_line(folder, **settings):

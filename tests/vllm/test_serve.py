@@ -418,8 +418,7 @@ async def test_vllms_benchmark_completes_with_images(front, encoder, tmp_path):
     command += ["--backend=openai-chat", "--endpoint=/v1/chat/completions", "--ignore-eos"]
     command += ["--dataset-name=random-mm", "--num-prompts=16", "--random-input-len=16"]
     command += ["--random-output-len=4", "--random-mm-bucket-config={(64, 96, 1): 1.0}"]
-    # Left alone, a random model sometimes begins with a tag, and vLLM's parsers then send nothing.
-    command += ["--extra-body", json.dumps({"logit_bias": {"40": 100}})]
+    command += ["--extra-body", json.dumps(served.PLAIN)]
     command += ["--save-result", "--result-dir", tmp_path, "--result-filename=result.json"]
     with services.Process(command, OPENAI_API_KEY=served.API_KEY) as bench:
         await asyncio.to_thread(bench.process.communicate)
