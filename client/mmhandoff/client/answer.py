@@ -128,6 +128,15 @@ def _joined(deltas: Sequence[Delta]) -> Delta:
     )
 
 
+def openai_usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
 def named_timings(timings_ms: Mapping[str, float]) -> dict[str, float]:
     return {f"{stage}_ms": round(timings_ms[stage], 3) for stage in sorted(timings_ms)}
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hmac
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +65,14 @@ def read_tokens(file: str | os.PathLike[str] | None) -> list[str]:
     if not tokens:
         raise InvalidRequestError("setting.invalid", f"{name} holds no token")
     return tokens
+
+
+def admits(authorization: str, tokens: Sequence[str]) -> bool:
+    """Whether the header shows one of these as a bearer token. With none, anyone is admitted."""
+    scheme, _, shown = authorization.partition(" ")
+    given = shown.strip().encode(errors="replace")
+    matches = [hmac.compare_digest(given, token.strip().encode()) for token in tokens]
+    return not tokens or (scheme.lower() == "bearer" and any(matches))
 
 
 def valid_token(text: str, what: str) -> str:

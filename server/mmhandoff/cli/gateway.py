@@ -7,7 +7,7 @@ from typing import Annotated
 
 from mmhandoff.cli.flags import HELP
 from mmhandoff.cli.options import DEFAULT_MODEL, Services, started
-from mmhandoff.cli.serve import READY
+from mmhandoff.cli.serve import announce
 from mmhandoff.cli.terminal import needing
 from mmhandoff.server.gateway.settings import GatewaySettings
 
@@ -47,4 +47,4 @@ def serve(settings: GatewaySettings, services: ServedServices) -> None:
         settings = replace(settings, model_name=name)
     with services.reached("encoder", "prefill") as connection, telemetry.exporting_spans("serve"):
         serving = partial(service.serve, settings, connection, services.timeout)
-        asyncio.run(host.until_stopped(serving, lambda address: print(READY + address, flush=True)))
+        asyncio.run(host.until_stopped(serving, announce))

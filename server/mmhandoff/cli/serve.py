@@ -44,7 +44,7 @@ def _serve(name: str, settings: ServiceSettings) -> None:
         backend, folder = backends.load(settings)
         settings = replace(settings, model=str(folder))
         try:
-            status = asyncio.run(host.until_stopped(partial(serve, settings, backend), _announce))
+            status = asyncio.run(host.until_stopped(partial(serve, settings, backend), announce))
         finally:
             if close := getattr(backend, "close", None):
                 close()
@@ -53,6 +53,6 @@ def _serve(name: str, settings: ServiceSettings) -> None:
     os._exit(status)
 
 
-def _announce(address: str) -> None:
+def announce(address: str) -> None:
     """The only line on standard output, so that a script can learn the port."""
     print(f"{READY}{address}", flush=True)

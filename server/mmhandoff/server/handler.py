@@ -6,7 +6,6 @@ Every call gets a span, a count and a log line, and a failure becomes its status
 from __future__ import annotations
 
 import asyncio
-import hmac
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -26,6 +25,7 @@ from mmhandoff.core.errors import (
     UnauthenticatedError,
 )
 from mmhandoff.rpc.channels import UPLOAD_HEADER
+from mmhandoff.rpc.credentials import admits
 from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
 from mmhandoff.rpc.status import DETAILS_KEY, to_status
 from mmhandoff.server.telemetry import Metrics
@@ -48,7 +48,7 @@ class Handler(grpc.GenericRpcHandler):
         tokens: Sequence[str],
         observe: Callable[[str, Context], AbstractAsyncContextManager[None]],
     ) -> None:
-        self._tokens = [token.encode() for token in tokens]
+        self._tokens = tokens
         self._methods = {}
         for method in service.methods:
             path = f"{service.full_name}/{method.name}"
@@ -58,14 +58,8 @@ class Handler(grpc.GenericRpcHandler):
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         served, refused = self._methods.get(handler_call_details.method, (None, None))
-        return served if self._admits(handler_call_details) else refused
-
-    def _admits(self, call: grpc.HandlerCallDetails) -> bool:
-        if not self._tokens:
-            return True
-        scheme, _, shown = str(dict(call.invocation_metadata).get(AUTHORIZATION)).partition(" ")
-        matches = [hmac.compare_digest(shown.strip().encode(), token) for token in self._tokens]
-        return scheme.lower() == "bearer" and any(matches)
+        shown = dict(handler_call_details.invocation_metadata or ()).get(AUTHORIZATION)
+        return served if admits(str(shown), self._tokens) else refused
 
 
 def _refusal(service: str, observer: Observer) -> Any:

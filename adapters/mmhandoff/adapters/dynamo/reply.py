@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from mmhandoff.client import Answer, Delta
+from mmhandoff.client.answer import openai_usage
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.model import ModelIdentity
 
@@ -63,19 +64,13 @@ def _candidates(delta: Delta) -> list[list[dict[str, Any]]]:
 
 
 def last_chunks(answer: Answer) -> Iterator[Chunk]:
-    usage = answer.usage
     for choice in answer.choices:
         yield {
             "index": choice.index,
             "token_ids": [],
             "text": "",
             "finish_reason": choice.finish_reason,
-            "completion_usage": {
-                "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": usage.completion_tokens,
-                "total_tokens": usage.total_tokens,
-                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            },
+            "completion_usage": openai_usage(answer.usage),
         }
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mmhandoff.client.answer import Answer, Delta, ToolCall
+from mmhandoff.client.answer import Answer, Delta, ToolCall, openai_usage
 from mmhandoff.core.errors import MMHandoffError
 from mmhandoff.server.gateway.request import Completion
 
@@ -124,15 +124,8 @@ class Writer:
         return replace(delta, text="", tool_calls=calls)
 
     def _end(self, answer: Answer) -> Json:
-        usage = answer.usage
-        counts = {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.total_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        }
         ids = {"prompt_token_ids": answer.handoff.token_ids} if self._asked.token_ids else {}
-        return {"usage": counts, **ids}
+        return {"usage": openai_usage(answer.usage), **ids}
 
 
 def _logprobs(delta: Delta) -> list[Json]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -16,7 +15,7 @@ from aiohttp import web
 from mmhandoff.client import AsyncClient
 from mmhandoff.core.errors import InvalidRequestError, UnauthenticatedError, UnavailableError
 from mmhandoff.rpc.address import is_local
-from mmhandoff.rpc.credentials import valid_token
+from mmhandoff.rpc.credentials import admits, valid_token
 from mmhandoff.rpc.metadata import traced
 from mmhandoff.server.admission import Admission
 from mmhandoff.server.gateway.exchange import Bodies, Exchange
@@ -114,12 +113,7 @@ class Gateway:
         return exchange.response
 
     def _require_key(self, request: web.Request) -> None:
-        scheme, _, shown = request.headers.get("Authorization", "").partition(" ")
-        key = shown.strip().encode(errors="replace")
-        matches = [
-            hmac.compare_digest(key, each.strip().encode()) for each in self._settings.api_key
-        ]
-        if matches and not (scheme.lower() == "bearer" and any(matches)):
+        if not admits(request.headers.get("Authorization", ""), self._settings.api_key):
             raise UnauthenticatedError("auth.api_key", "the API key is missing or wrong")
 
     async def _chat(self, exchange: Exchange) -> None:
