@@ -74,3 +74,14 @@ class Sampling:
         given["stop_token_ids"] = tuple(message.stop_token_ids)
         given["logit_bias"] = dict(message.logit_bias)
         return cls(**given)
+
+
+def finite_penalty(repetition_penalty: float) -> float:
+    """Within what keeps a scaled logit finite in float32."""
+    return min(max(repetition_penalty, 1e-20), 1e20)
+
+
+def likeliest(logprobs: Mapping[int, float], count: int) -> tuple[tuple[int, float], ...]:
+    """From an engine's entries, which hold the chosen token too, and any that were ruled out."""
+    possible = (pair for pair in logprobs.items() if pair[1] > -math.inf)
+    return tuple(sorted(possible, key=lambda pair: -pair[1])[:count])

@@ -19,7 +19,7 @@ from mmhandoff.adapters.trtllm.inputs import engine_inputs
 from mmhandoff.adapters.trtllm.sampling import end_ids, ends_answer, offered, sampling_params
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
-from mmhandoff.core.sampling import Sampling
+from mmhandoff.core.sampling import Sampling, likeliest
 from mmhandoff.transport.threads import run_to_end
 
 DECODE_STATE = "trtllm.decode_state"
@@ -116,9 +116,7 @@ class TrtllmEngine:
             is_end = reason == "stop" and index == len(answer.token_ids) - 1
             is_end |= ends_answer(sampling, self._end_ids, token_id, index)
             extensions = {DECODE_STATE: state} if state and not is_end else {}
-            # The entries hold the chosen token too, and any that an option has ruled out.
-            possible = (pair for pair in logprobs.items() if pair[1] > -math.inf)
-            top = tuple(sorted(possible, key=lambda pair: -pair[1])[: sampling.top_logprobs])
+            top = likeliest(logprobs, sampling.top_logprobs)
             steps.append(Step(token_id, logprob, is_end, output.cached_tokens, extensions, top))
         return steps
 

@@ -12,12 +12,11 @@ from transformers import GenerationConfig
 
 from mmhandoff.adapters.models.checkpoint import Checkpoint
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
+from mmhandoff.core.sampling import GREEDY_BELOW, Sampling, finite_penalty
 
 # Earlier releases have these fields too, so only the number tells whether they do anything.
 _LATE = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_p")
 _LATE_SINCE = Version("1.3.0rc25")
-_MAX_SCALE = 1e20  # of a logit, which must stay finite in float32
 
 
 def offered(llm: Any) -> list[str]:
@@ -49,8 +48,7 @@ def sampling_params(sampling: Sampling, vocab_size: int, num_prompt_tokens: int)
             "seed": secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64,
         }
     if sampling.repetition_penalty != 1:
-        penalty = min(max(sampling.repetition_penalty, 1 / _MAX_SCALE), _MAX_SCALE)
-        options["repetition_penalty"] = penalty
+        options["repetition_penalty"] = finite_penalty(sampling.repetition_penalty)
     if sampling.frequency_penalty or sampling.presence_penalty:
         options["frequency_penalty"] = sampling.frequency_penalty
         options["presence_penalty"] = sampling.presence_penalty

@@ -9,10 +9,9 @@ from typing import Any
 from mmhandoff.adapters.interface import Step
 from mmhandoff.core import features
 from mmhandoff.core.errors import InternalError, InvalidRequestError
-from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
+from mmhandoff.core.sampling import GREEDY_BELOW, Sampling, finite_penalty, likeliest
 
 _MAX_BARRED = 128  # tokens that `min_tokens` can hold back; one more ends the worker
-_MAX_SCALE = 1e20  # of a logit, which must stay finite in float32
 
 
 def offered(vllm_config: Any) -> list[str]:
@@ -36,7 +35,7 @@ def sampling_params(llm: Any, sampling: Sampling) -> Any:
             seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is none
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
-            repetition_penalty=min(max(sampling.repetition_penalty, 1 / _MAX_SCALE), _MAX_SCALE),
+            repetition_penalty=finite_penalty(sampling.repetition_penalty),
             logit_bias=dict(sampling.logit_bias) or None,
             stop_token_ids=list(sampling.stop_token_ids),
             # Nothing can follow a whole JSON value.
@@ -67,9 +66,7 @@ def steps(output: Any, num_top: int) -> Iterator[Step]:
         if not math.isfinite(logprob := entries[token_id].logprob):
             message = "the model's logits are NaN or infinite; is its dtype too narrow?"
             raise InternalError("engine.not_finite", message)
-        # The entries hold the chosen token too, and any that a schema has ruled out.
-        possible = [(id, each.logprob) for id, each in entries.items() if each.logprob > -math.inf]
-        top = tuple(sorted(possible, key=lambda pair: -pair[1])[:num_top])
+        top = likeliest({id: each.logprob for id, each in entries.items()}, num_top)
         is_end = new.finish_reason == "stop" and number == len(new.token_ids)
         yield Step(token_id, logprob, is_end, output.num_cached_tokens or 0, top_logprobs=top)
 
