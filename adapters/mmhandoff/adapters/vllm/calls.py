@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any
 
+from mmhandoff.adapters.models.placement import positions_through_next
 from mmhandoff.adapters.vllm.target import Target
 from mmhandoff.core import errors
 from mmhandoff.core.checked import CheckedHandoff, check
@@ -55,7 +56,8 @@ def within_positions(checked: CheckedHandoff, target: Target, params: Any) -> An
     """An answer ends where the positions do, just as it ends with the context."""
     from mmhandoff.adapters.vllm.inputs import longest_answer
 
-    if (most := longest_answer(checked, target)) and (params.max_tokens or most + 1) > most:
+    most = checked.handoff.mrope and longest_answer(positions_through_next(checked), target)
+    if most and (params.max_tokens or most + 1) > most:
         params = params.clone()
         params.max_tokens, params.min_tokens = most, min(params.min_tokens, most)
     return params

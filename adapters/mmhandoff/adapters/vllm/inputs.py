@@ -57,7 +57,8 @@ def engine_input(
 
     features = _features(checked, target)
     positions = positions_through_next(checked)
-    _require_in_table(checked, target, max_tokens)
+    if handoff.mrope:
+        _require_in_table(positions, target, max_tokens)
     if target.stock_model is not None:
         _require_same_positions(target.stock_model, token_ids, features, positions)
     elif handoff.mrope:
@@ -113,22 +114,20 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
             )
 
 
-def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
+def longest_answer(positions: Array, target: Target) -> int | None:
     """None if the context ends first. But pruned rows keep their positions, which can outrun it.
 
-    A position past vLLM's rotary table kills it on a CPU, and reads other memory on a GPU.
+    `positions` are mRoPE's, through the first new token's. One past vLLM's rotary table kills it
+    on a CPU, and reads other memory on a GPU.
     """
-    if not checked.handoff.mrope:
-        return None
-    positions = positions_through_next(checked)
     size = max(_table_size(target.model.name, target.model.family), target.context_tokens)
     # The last token of an answer is not fed back, so it needs no position.
     most = 0 if positions[:, :-1].max() >= size else size - int(positions[0, -1]) + 1
-    return most if most < target.context_tokens - checked.num_tokens else None
+    return most if most < target.context_tokens - (positions.shape[1] - 1) else None
 
 
-def _require_in_table(checked: CheckedHandoff, target: Target, max_tokens: int | None) -> None:
-    most = longest_answer(checked, target)
+def _require_in_table(positions: Array, target: Target, max_tokens: int | None) -> None:
+    most = longest_answer(positions, target)
     if most is not None and not 0 < (max_tokens or 0) <= most:
         remedy = f"set max_tokens to {most} or less" if most else "shorten it"
         raise LimitExceededError(
