@@ -12,6 +12,7 @@ from mmhandoff.adapters.trtllm.engine import TrtllmEngine
 from mmhandoff.core import Limits
 from tests.support import tiny_models
 from tests.support.oracle import Oracle
+from tests.support.services import here
 from tests.trtllm import stand_in
 from tests.trtllm.stand_in.handles import LEDGER
 
@@ -73,3 +74,10 @@ def trt(flavour, model, monkeypatch):
     if LEDGER.problems():
         gc.collect()  # a traceback may hold a view
     assert LEDGER.problems() == []
+
+
+@pytest.fixture
+async def client(trt, engine):
+    """`engine` is each module's own."""
+    async with here(trt.encoder_back_end(), engine) as client:
+        yield client

@@ -35,12 +35,6 @@ def engine(trt, model, tmp_path):
 
 
 @pytest.fixture
-async def client(trt, engine):
-    async with here(trt.encoder_back_end(), engine) as client:
-        yield client
-
-
-@pytest.fixture
 def question(files):
     return ask(image(files.picture()), "What is this?", max_tokens=12)
 

@@ -33,12 +33,6 @@ def engine(trt):
 
 
 @pytest.fixture
-async def client(trt, engine):
-    async with here(trt.encoder_back_end(), engine) as client:
-        yield client
-
-
-@pytest.fixture
 def question(files):
     return ask(image(files.picture()), "What is this?")
 

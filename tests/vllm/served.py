@@ -132,6 +132,20 @@ async def server(command, folder, checkpoint, config, **environment):
             yield started
 
 
+def benchmark(url, model, folder, num_prompts, output_tokens, *flags):
+    """`vllm bench serve` with images: the requests completed, those failed, and the tokens."""
+    command = [VLLM, "bench", "serve", "--base-url", url, "--model", model, *flags]
+    command += ["--backend=openai-chat", "--endpoint=/v1/chat/completions", "--ignore-eos"]
+    command += ["--dataset-name=random-mm", f"--num-prompts={num_prompts}", "--random-input-len=16"]
+    command += [f"--random-output-len={output_tokens}"]
+    command += ["--random-mm-bucket-config={(64, 96, 1): 1.0}"]
+    command += ["--save-result", "--result-dir", folder, "--result-filename=result.json"]
+    with services.Process(command, OPENAI_API_KEY=API_KEY) as bench:
+        bench.process.communicate()
+    result = json.loads((folder / "result.json").read_text())
+    return result["completed"], result["failed"], result["total_output_tokens"]
+
+
 class MediaHost:
     """Serves the tests' files. A download of /slow/NAME never ends."""
 

@@ -414,14 +414,9 @@ async def test_no_lease_is_left_after_100_disconnects(front, encoder, host, orac
 
 async def test_vllms_benchmark_completes_with_images(front, encoder, tmp_path):
     before = encoder.metric("calls_total:OK:Encode")
-    command = [served.VLLM, "bench", "serve", "--base-url", front.url, "--model", front.model]
-    command += ["--backend=openai-chat", "--endpoint=/v1/chat/completions", "--ignore-eos"]
-    command += ["--dataset-name=random-mm", "--num-prompts=16", "--random-input-len=16"]
-    command += ["--random-output-len=4", "--random-mm-bucket-config={(64, 96, 1): 1.0}"]
-    command += ["--extra-body", json.dumps(served.PLAIN)]
-    command += ["--save-result", "--result-dir", tmp_path, "--result-filename=result.json"]
-    with services.Process(command, OPENAI_API_KEY=served.API_KEY) as bench:
-        await asyncio.to_thread(bench.process.communicate)
-    result = json.loads((tmp_path / "result.json").read_text())
-    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (16, 0, 64)
+    plain = "--extra-body", json.dumps(served.PLAIN)
+    result = await asyncio.to_thread(
+        served.benchmark, front.url, front.model, tmp_path, 16, 4, *plain
+    )
+    assert result == (16, 0, 64)
     assert encoder.metric("calls_total:OK:Encode") == before + 16
