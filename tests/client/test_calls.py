@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -148,6 +149,21 @@ async def test_an_upload_that_is_cut_off_says_why(rig):
     async with rig.here() as client:
         with refused("rpc.deadline_exceeded"):
             await client.encode(large, timeout=0.05)
+
+
+async def test_an_upload_that_grpc_cancels_at_the_deadline_is_the_deadline(rig, monkeypatch):
+    """gRPC cancels a call whose writer fails, which a deadline can bring about at any write."""
+
+    async def fail_at_the_deadline(call):
+        while call.time_remaining():  # without yielding, so that this comes before the status
+            pass
+        raise OSError
+
+    monkeypatch.setattr(grpc.aio._call.StreamUnaryCall, "_done_writing", fail_at_the_deadline)
+    async with rig.here() as client:
+        with refused("rpc.deadline_exceeded", kind=DeadlineExceededError):
+            await client.chat(synthetic.request(VIDEO), timeout=1).result()
+        await until_nothing_is_held(client)
 
 
 async def test_a_deadline_covers_both_stages_and_frees_the_lease(rig):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
+import grpc
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from mmhandoff.client.answer import named_timings
@@ -91,6 +92,7 @@ class EncoderPeer:
             with self._stub(lambda: call.time_remaining()) as stub:
                 metadata = self._connections.metadata()
                 call = stub.Encode(messages(), timeout=timeout, metadata=metadata)
+                await _until_ended(call, self.address)
                 return await call
         except (asyncio.CancelledError, DeadlineExceededError):
             # The reply, with its leases, may already have been on its way.
@@ -248,6 +250,19 @@ async def _first_to_answer(
     if not failures:
         raise no_address("encoder")
     raise min(failures, key=lambda error: _PASSING.index(type(error)))
+
+
+async def _until_ended(call: grpc.aio.Call, address: str) -> None:
+    """If the deadline passes during a write, gRPC may cancel the call, and so whoever awaits it."""
+    ended = asyncio.Event()
+    call.add_done_callback(lambda _: ended.set())
+    try:
+        await ended.wait()
+    finally:
+        call.cancel()
+    if call.cancelled() and (left := call.time_remaining()) is not None and left < 0.01:
+        message = f"the encoder at {address} did not finish in time (an upload was cut off)"
+        raise DeadlineExceededError("rpc.deadline_exceeded", message)
 
 
 def _release_of(handoff: Handoff) -> encoder_pb2.ReleaseRequest:
