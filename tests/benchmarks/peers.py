@@ -16,7 +16,7 @@ import zmq
 from safetensors.torch import load_file, save_file
 
 from mmhandoff.core.tensor import bytes_of
-from mmhandoff.server.encoder.item import store_rows
+from mmhandoff.server.encoder.rows import store_rows
 from tests.support.services import ROOT
 from tests.support.synthetic import whole
 

@@ -11,7 +11,7 @@ may say so in `chunk_tokens`.
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
@@ -181,6 +181,47 @@ class RendersWholeChats(Protocol):
 
     def lay_out_chat(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Handoff:
         """As `lay_out`."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole steps of an item's grid, which the tower can run alone."""
+
+    grid: Grid  # `t` counts its own steps
+    pixels: Any  # in the back end's own form
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """An item as its headers describe it. It holds no pixels until `pieces` is run."""
+
+    expansion: Expansion
+    # In order. None is a pause, at which other work gets a turn and cancelled work is closed.
+    # It raises `mmhandoff.media.MispredictedError` if the file contradicts `expansion`.
+    pieces: Generator[Piece | None, None, None]
+    num_pieces: int
+    piece_bytes: int  # the memory of the largest piece
+    decoder_bytes: int  # the most that `pieces` holds beside the pieces that it has given
+
+
+# None is a pause. A number is one too, and asks for that many bytes of pixels until the end.
+Planning = Generator[int | None, None, Plan]
+
+
+@runtime_checkable
+class PlansItems(Protocol):
+    """An `Encoder` whose items are planned, decoded and batched. Its `prepare` is not called.
+
+    `run_tower` has a thread of its own. Every other method may run on several at once.
+    """
+
+    batch_patches: int  # how many keep its device busy
+
+    def plan(self, media: Media, options: Options, exact: bool) -> Planning:
+        """With `exact`, a plan of this item has proved wrong, so it may decode to make sure."""
+
+    def run_tower(self, pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
+        """Write each piece's rows to its array, and return those, or views that know their GPU."""
 
 
 @runtime_checkable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -12,9 +12,10 @@ from typing import TypeVar
 from mmhandoff.adapters.interface import Expansion
 from mmhandoff.core.errors import CallCancelledError, InternalError, MMHandoffError
 from mmhandoff.core.model import ModelIdentity
-from mmhandoff.core.rules import items, tensors
+from mmhandoff.core.rules import items
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.server.encoder import pruning
+from mmhandoff.server.encoder.rows import store_rows
 from mmhandoff.server.handler import as_typed
 from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport.arena import Arena, Slot
@@ -22,9 +23,6 @@ from mmhandoff.transport.arena import Arena, Slot
 T = TypeVar("T")
 Prepare = Callable[[], tuple[Expansion, Iterator[Array]]]
 _Outcome = Future[MMHandoffError | None]
-
-_PIECE_BYTES = 1 << 21  # small enough to still be in cache when it is checked
-_helper = ThreadPoolExecutor(1, thread_name_prefix="copy")
 
 
 @dataclass(frozen=True)
@@ -239,24 +237,3 @@ def _miscount(what: str) -> InternalError:
 
 def _abandoned() -> CallCancelledError:
     return CallCancelledError("rpc.cancelled", "nobody is waiting for this item")
-
-
-def store_rows(block: Array, rows: Array, first_row: int, *, on_two_cores: bool = True) -> None:
-    """One core cannot copy and check at the speed of memory, so two share a large block."""
-    step = max(1, _PIECE_BYTES // rows[0].nbytes)
-    starts = iter(range(0, len(block), step))  # each thread takes the next piece when it is free
-    bits = f"u{rows.itemsize}"  # numpy copies bfloat16 one element at a time
-
-    def copy() -> None:
-        for start in starts:
-            piece, row = block[start : start + step], first_row + start
-            rows[row : row + len(piece)].view(bits)[:] = piece.view(bits)
-            for broken in tensors.finite(piece, "the tower's rows", row):
-                raise InternalError(broken.rule, broken.message)
-
-    other = _helper.submit(copy) if on_two_cores and len(block) > 2 * step else None
-    try:
-        copy()
-    finally:
-        if other and not other.cancel():
-            other.result()
