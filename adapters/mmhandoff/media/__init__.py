@@ -1,7 +1,18 @@
 """Turns the bytes of an image or a video into upright RGB pixels. docs/media.md is the manual."""
 
-from mmhandoff.media.image import decode_image
+from mmhandoff.media.image import decode_image, image_size
+from mmhandoff.media.plan import MispredictedError, VideoInfo, VideoPlan, plan_video
 from mmhandoff.media.remote import download
-from mmhandoff.media.video import Clip, VideoInfo, decode_video
+from mmhandoff.media.video import Clip, decode_video
 
-__all__ = ["Clip", "VideoInfo", "decode_image", "decode_video", "download"]
+__all__ = [
+    "Clip",
+    "MispredictedError",
+    "VideoInfo",
+    "VideoPlan",
+    "decode_image",
+    "decode_video",
+    "download",
+    "image_size",
+    "plan_video",
+]

@@ -56,7 +56,7 @@ class Display:
         return self.stretched[::-1] if self.transpose else self.stretched
 
     def show(self, frame: VideoFrame, scaler: VideoReformatter) -> NDArray[np.uint8]:
-        """Return [H, W, 3] at `size`, as a view that need not be contiguous."""
+        """Return [H, W, 3] at `size`, contiguous."""
         width, height = self.stored
         if abs(frame.width * height / (frame.height * width) - 1) > _SHAPE_TOLERANCE:
             raise InvalidRequestError(
@@ -71,4 +71,4 @@ class Display:
         if self.transpose:
             pixels = pixels.swapaxes(0, 1)
         pixels = pixels[:: -1 if self.mirror_y else 1, :: -1 if self.mirror_x else 1]
-        return pixels.astype(np.uint8, copy=False)
+        return np.ascontiguousarray(pixels, np.uint8)

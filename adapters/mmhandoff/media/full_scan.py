@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING, cast
 
 import av
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.media.packet_index import PacketIndex
-from mmhandoff.media.track import Track, open_track
+from mmhandoff.media.track import Track, open_track, pass_over
 
 if TYPE_CHECKING:
     from mmhandoff.media.track import VideoPacket
@@ -30,11 +29,14 @@ class FullScan:
     is_frame: NDArray[np.bool_]  # for each picture that the decoder gives: whether it counts
 
 
-def full_scan(track: Track, packet_index: PacketIndex) -> FullScan:
+def full_scan(track: Track, packet_index: PacketIndex) -> Generator[None, None, FullScan]:
     """Decode the whole video, and keep no pixels."""
     numbers, key_flags = array("q"), bytearray()
     is_damaged = packet_index.is_broken.copy()
     for picture in _pictures(track, is_damaged):
+        if picture is None:
+            yield None
+            continue
         if picture.pts is None:
             raise InvalidRequestError("media.no_frame_rate", "a frame has no timestamp")
         numbers.append(picture.pts)
@@ -61,13 +63,25 @@ def full_scan(track: Track, packet_index: PacketIndex) -> FullScan:
     return FullScan(order, stamps, faults_so_far[order] > faults_so_far[last_key], is_frame)
 
 
-def read_scanned(track: Track, scan: FullScan) -> Iterator[tuple[int, VideoFrame]]:
-    """Yield (index, frame) for every frame. One thread meets the same faults on each pass."""
-    pictures = zip(_pictures(track), scan.is_frame, strict=False)
-    return enumerate(picture for picture, is_frame in pictures if is_frame)
+def read_scanned(
+    track: Track, scan: FullScan, last: int
+) -> Iterator[tuple[int, VideoFrame] | None]:
+    """Yield (index, frame) up to frame `last`. One thread meets the same faults on each pass."""
+    is_frame = iter(scan.is_frame)
+    index = 0
+    for picture in _pictures(track):
+        if picture is None:
+            yield None
+        elif next(is_frame, False):
+            yield index, picture
+            if index == last:
+                return
+            index += 1
 
 
-def ends_inside_a_frame(data: bytes | bytearray, packet_index: PacketIndex, limits: Limits) -> bool:
+def ends_inside_a_frame(
+    data: bytes | bytearray, packet_index: PacketIndex, limits: Limits
+) -> Generator[None, None, bool]:
     """Whether the last packet was cut short, which the HEVC decoder passes over in silence.
 
     A whole packet decodes the same whatever follows it. A cut one runs on into what follows.
@@ -80,10 +94,13 @@ def ends_inside_a_frame(data: bytes | bytearray, packet_index: PacketIndex, limi
         ).max(initial=0)
     )
 
-    def last_picture(suffix: bytes) -> bytes | None:
+    def last_picture(suffix: bytes) -> Generator[None, None, bytes | None]:
         picture = None
         with open_track(data, limits) as track:
-            for number, packet in islice(track.packets(), start, None):
+            packets = track.packets()
+            yield from pass_over(packets, start)
+            for number, packet in packets:
+                yield None
                 if number == last:
                     packet = cast("VideoPacket", av.Packet(bytes(packet) + suffix))
                 try:
@@ -94,10 +111,12 @@ def ends_inside_a_frame(data: bytes | bytearray, packet_index: PacketIndex, limi
                 picture = next((frame for frame in frames if frame.pts == last), picture)
         return None if picture is None else picture.to_ndarray(format="rgb24").tobytes()
 
-    return last_picture(b"") != last_picture(b"\xa5" * 64)
+    return (yield from last_picture(b"")) != (yield from last_picture(b"\xa5" * 64))
 
 
-def _pictures(track: Track, is_damaged: NDArray[np.bool_] | None = None) -> Iterator[VideoFrame]:
+def _pictures(
+    track: Track, is_damaged: NDArray[np.bool_] | None = None
+) -> Iterator[VideoFrame | None]:
     """Decode every packet, and mark in `is_damaged` those that fail."""
     for number, packet in track.packets():
         try:
@@ -105,6 +124,7 @@ def _pictures(track: Track, is_damaged: NDArray[np.bool_] | None = None) -> Iter
         except av.FFmpegError:
             if is_damaged is not None:
                 is_damaged[number] = True
+        yield None
     try:
         yield from track.drain()
     except av.FFmpegError:

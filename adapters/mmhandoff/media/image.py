@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, cast
 
 import numpy as np
@@ -61,10 +62,31 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
 
 
 def decode_image(data: bytes | bytearray, limits: Limits) -> NDArray[np.uint8]:
     """Return the picture as [H, W, 3]: upright, RGB, and on white. Of several, the first."""
+    with _open(data, limits) as image:
+        image.load()
+        # Only now: the TIFF and HEIC readers turn the picture themselves, and clear the tag.
+        turn = _upright_turn(image)
+        rgb = to_rgb(image)
+        return np.array(rgb if turn is None else rgb.transpose(turn))
+
+
+def image_size(data: bytes | bytearray, limits: Limits) -> tuple[int, int]:
+    """Return the height and width that `decode_image` will give, without decoding any pixel."""
+    with _open(data, limits) as image:
+        width, height = image.size
+        if image.format != "TIFF" and _upright_turn(image) in _SIDEWAYS:
+            return width, height
+        return height, width
+
+
+@contextmanager
+def _open(data: bytes | bytearray, limits: Limits) -> Iterator[ImageFile]:
+    """Read the header. A reader's errors, from here or from the `with`, leave as typed ones."""
     head = bytes(data[:256])
     kind = image_format(head)
     if kind is None:
@@ -76,11 +98,7 @@ def decode_image(data: bytes | bytearray, limits: Limits) -> NDArray[np.uint8]:
         _check_size(image.size, limits)
         if kind == "PNG":
             _rescale_colour_key(image, bits=head[24])
-        image.load()
-        # Only now: the TIFF and HEIC readers turn the picture themselves, and clear the tag.
-        turn = _upright_turn(image)
-        rgb = to_rgb(image)
-        return np.array(rgb if turn is None else rgb.transpose(turn))
+        yield image
     except MMHandoffError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:

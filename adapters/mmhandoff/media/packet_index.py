@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.media.display import Display
 from mmhandoff.media.timing import Timing, find_timing, restore_ntsc
-from mmhandoff.media.track import Track
+from mmhandoff.media.track import PACKETS_PER_PAUSE, Track
 
 if TYPE_CHECKING:
     from mmhandoff.media.track import VideoPacket
@@ -38,6 +39,7 @@ class PacketIndex:
     tick: Fraction  # seconds
     claimed_rates: tuple[Fraction, ...]
     display: Display
+    decoder_bytes: int
     is_regular: bool  # nothing in the headers speaks against a prediction
     is_seekable: bool
     hides_a_cut: bool  # neither container nor decoder would report a cut in the last packet
@@ -47,7 +49,7 @@ class PacketIndex:
         return find_timing(stamps, self.tick, int(self.lengths[order[-1]]), self.claimed_rates)
 
 
-def index_packets(track: Track) -> PacketIndex:
+def index_packets(track: Track) -> Generator[None, None, PacketIndex]:
     """Read every header, and decode as far as the first frame for its size and rotation."""
     stream = track.stream
     codec = track.decoder.codec.canonical_name
@@ -70,6 +72,9 @@ def index_packets(track: Track) -> PacketIndex:
         if not frames:
             with suppress(av.FFmpegError):
                 frames = track.decode(number, packet)
+            yield None
+        elif number % PACKETS_PER_PAUSE == 0:
+            yield None
     frames = frames or track.drain()
     if not frames or not stream.time_base:
         raise InvalidRequestError("media.undecodable", "no frame of the video can be decoded")
@@ -85,6 +90,7 @@ def index_packets(track: Track) -> PacketIndex:
         tick=stream.time_base,
         claimed_rates=_claimed_rates(track),
         display=Display.of(frames[0], stream.sample_aspect_ratio),
+        decoder_bytes=frames[0].width * frames[0].height * 24,
         is_regular=is_regular and bool(is_key[0]) and any(is_shown),
         is_seekable=codec in _SEEKABLE_CODECS and not misordered,
         hides_a_cut=track.format == "mpegts" and codec == "hevc",

@@ -15,25 +15,26 @@ import numpy as np
 from av.video.frame import PictureType, VideoFrame
 from numpy.typing import NDArray
 
-from mmhandoff.media.packet_index import PacketIndex
-from mmhandoff.media.track import Track
+from mmhandoff.media.packet_index import PacketIndex, predict
+from mmhandoff.media.track import Track, pass_over
 
 if TYPE_CHECKING:
     from mmhandoff.media.track import VideoPacket
 
 
-class MispredictedError(Exception):
+class UnexpectedFrameError(Exception):
     """The decoder did not give the frames that were expected of it."""
 
 
 def read_predicted(
-    track: Track, packet_index: PacketIndex, order: NDArray[np.int64], indices: Sequence[int]
-) -> Iterator[tuple[int, VideoFrame]]:
-    """Yield (index, frame) for `indices` and others, checking each against the predicted `order`.
+    track: Track, packet_index: PacketIndex, indices: Sequence[int]
+) -> Iterator[tuple[int, VideoFrame] | None]:
+    """Yield (index, frame) for `indices` and others, checking each against the prediction.
 
-    The frames are good only if the iterator ends without `MispredictedError`.
+    The frames are good only if the iterator ends without `UnexpectedFrameError`.
     """
     track.hurry()
+    order = predict(packet_index)
     packets = track.packets()
     position = 0
     index_of = np.full(len(packet_index.stamps), -1)
@@ -44,24 +45,31 @@ def read_predicted(
         within = index_of[start:stop]
         expected = iter(order[np.sort(within[within >= floor])])
         try:
-            for frame in _decode(track, islice(packets, start - position, stop - position)):
+            yield from pass_over(packets, start - position)
+            for frame in _decode(track, islice(packets, stop - start)):
+                if frame is None:
+                    yield None
+                    continue
                 if frame.pts is not None and 0 <= index_of[frame.pts] < floor:
                     continue
                 number = next(expected, -1)
                 false_start = start and number == start and not _is_fresh_start(frame)
                 if frame.pts != number or frame.is_corrupt or false_start:
-                    raise MispredictedError
+                    raise UnexpectedFrameError
                 yield int(index_of[number]), frame
         except av.FFmpegError as error:
-            raise MispredictedError from error
+            raise UnexpectedFrameError from error
         if next(expected, None) is not None:
-            raise MispredictedError
+            raise UnexpectedFrameError
         position = stop
 
 
-def _decode(track: Track, packets: Iterable[tuple[int, VideoPacket]]) -> Iterator[VideoFrame]:
+def _decode(
+    track: Track, packets: Iterable[tuple[int, VideoPacket]]
+) -> Iterator[VideoFrame | None]:
     for number, packet in packets:
         yield from track.decode(number, packet)
+        yield None
     yield from track.drain()
 
 

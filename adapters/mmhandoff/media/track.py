@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import av
@@ -13,7 +14,7 @@ from av.stream import Discard, Disposition
 from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 
-from mmhandoff.core.errors import InvalidRequestError, LimitExceededError
+from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, OverloadedError
 from mmhandoff.core.limits import Limits
 from mmhandoff.media.buffer import BufferFile
 from mmhandoff.media.image import image_format
@@ -29,6 +30,8 @@ _PADDING_PIXELS = 1 << 21
 # Each decoding thread holds frames of its own, which is too dear past this size.
 _MAX_THREADED_PIXELS = 1 << 24
 _NUM_THREADS = 4
+# Reading this many packets takes about as long as decoding one small frame.
+PACKETS_PER_PAUSE = 256
 
 
 class Track:
@@ -100,6 +103,13 @@ class Track:
         self._limits.enforce("image_pixels", width * height, f"pixels in a {width}x{height} frame")
 
 
+def pass_over(packets: Iterator[tuple[int, VideoPacket]], count: int) -> Iterator[None]:
+    """Drop the next `count` packets, with pauses."""
+    for number, _ in islice(packets, count):
+        if number % PACKETS_PER_PAUSE == 0:
+            yield None
+
+
 @contextmanager
 def open_track(data: bytes | bytearray, limits: Limits) -> Iterator[Track]:
     """FFmpeg's errors, from here or from the body of the `with`, leave as typed ones."""
@@ -124,12 +134,20 @@ def open_track(data: bytes | bytearray, limits: Limits) -> Iterator[Track]:
             "media.undecodable", f"the file is {cause if data else 'empty'}"
         ) from error
     try:
-        with container:
+        with container, memory_errors():
             yield Track(container, file, limits)
     except av.FFmpegError as error:
         raise InvalidRequestError(
             "media.undecodable", f"the video cannot be decoded: {error.strerror}"
         ) from error
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise OverloadedError("media.out_of_memory", "no memory is free for the video") from error
 
 
 def _pixel_cap(limits: Limits) -> dict[str, str]:
