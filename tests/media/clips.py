@@ -133,3 +133,18 @@ def every_frame(info):
 def read(data, choose=every_frame, **limits):
     """`choose` is a sampler, or the indices themselves."""
     return decode_video(data, choose if callable(choose) else lambda _: choose, Limits(**limits))
+
+
+def zeroed(data, number):
+    """The same file, with nothing but zeros in one packet."""
+    offset, size = packet_spans(data)[number]
+    return data[:offset] + bytes(size) + data[offset + size :]
+
+
+def mispredicted(count=60, **settings):
+    """Its headers promise `count` frames, but the last does not decode. `settings` are `encode`'s.
+
+    A plan finds out only at the end, and an exact one has `count - 1` sound frames.
+    """
+    options = {"x264-params": "keyint=12:scenecut=0:bframes=0"}
+    return zeroed(encode(count=count, options=options, **settings), count - 1)

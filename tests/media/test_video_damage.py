@@ -12,6 +12,7 @@ from mmhandoff.core.errors import InvalidRequestError, LimitExceededError
 from tests.media.clips import (
     encode,
     index_first,
+    mispredicted,
     numbers,
     ordinary,
     packet_spans,
@@ -19,6 +20,7 @@ from tests.media.clips import (
     plain_decode,
     read,
     remux,
+    zeroed,
 )
 
 NO_B_FRAMES = {"x264-params": "keyint=12:scenecut=0:bframes=0"}
@@ -28,13 +30,8 @@ def ends(info):
     return [0, info.num_frames - 1]
 
 
-def zeroed(data, number):
-    offset, size = packet_spans(data)[number]
-    return data[:offset] + bytes(size) + data[offset + size :]
-
-
 def test_a_container_that_claims_one_frame_more_than_decodes():
-    data = zeroed(encode(options=NO_B_FRAMES), 59)
+    data = mispredicted()
     with av.open(io.BytesIO(data)) as source:
         assert source.streams.video[0].frames == 60
     clip = read(data, ends)
