@@ -18,8 +18,11 @@ def to_numpy(rows: torch.Tensor) -> Array:
     dtype = ROW_DTYPES[str(rows.dtype).removeprefix("torch.")]
     rows = rows.contiguous()
     array: Array = rows.cpu().view(torch.uint8).numpy().view(dtype)
-    if not rows.is_cuda:
-        return array
+    return also_on_device(array, rows) if rows.is_cuda else array
+
+
+def also_on_device(array: Array, rows: torch.Tensor) -> Array:
+    """A view of `array` that knows of `rows`, which are the same bytes, contiguous, on a GPU."""
     both = array.view(AlsoOnDevice)
     both.address, both.owner = rows.data_ptr(), rows
     return both

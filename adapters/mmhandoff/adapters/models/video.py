@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,21 @@ from mmhandoff.adapters.models.options import SAMPLING
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array
-from mmhandoff.media import VideoInfo, decode_video
+from mmhandoff.media import VideoInfo, decode_video, plan_video
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedVideo:
+    """A `SampledVideo` whose frames are still to come."""
+
+    frames: Callable[[], Generator[Array | None, None, None]]  # None is a pause
+    size: tuple[int, int]  # height, width
+    decoder_bytes: int
+    times: tuple[float, ...]
+    indices: tuple[int, ...] | None
+    fps: float | None
+    total_frames: int | None
+    duration: float | None
 
 
 def sample(
@@ -25,22 +40,77 @@ def sample(
     limits: Limits,
 ) -> SampledVideo:
     """`sampler` is the model's video processor."""
-    asked = {name: options[name] for name in SAMPLING if name in options}
-    wanted = asked.pop("do_sample_frames", None)
     if isinstance(content, SampledVideo):
-        if wanted or (asked and wanted is None):
-            raise InvalidRequestError(
-                "options.invalid",
-                f"{min(asked, default='do_sample_frames')} asks to sample frames that the caller "
-                "has already sampled",
-            )
-        if family.needs_duration and content.duration is None:
-            raise InvalidRequestError(
-                "frames.length_missing",
-                "this model needs the source's length: give duration, or total_frames and fps",
-            )
+        _check_sampled(content, options, family)
         return content
+    clip = decode_video(content, _chooser(options, sampler, family, limits), limits)
+    return SampledVideo(
+        frames=clip.frames, times=clip.times, indices=clip.indices, **_length(clip.source)
+    )
 
+
+def plan(
+    content: bytes | bytearray | SampledVideo,
+    options: Options,
+    sampler: Any,
+    family: Family,
+    limits: Limits,
+    exact: bool,
+) -> Generator[int | None, None, PlannedVideo]:
+    """As `sample`, from the headers. It pauses as `Planning` does."""
+    if isinstance(content, SampledVideo):
+        _check_sampled(content, options, family)
+        return PlannedVideo(
+            frames=lambda: (step for frame in content.frames for step in (frame, None)),
+            size=content.frames.shape[1:3],
+            decoder_bytes=content.frames[0].nbytes,
+            times=content.times,
+            indices=content.indices,
+            fps=content.fps,
+            total_frames=content.total_frames,
+            duration=content.duration,
+        )
+    choose = _chooser(options, sampler, family, limits)
+    clip = yield from plan_video(content, choose, limits, exact=exact)
+    return PlannedVideo(
+        frames=clip.frames,
+        size=(clip.source.height, clip.source.width),
+        decoder_bytes=clip.decoder_bytes,
+        times=clip.times,
+        indices=clip.indices,
+        **_length(clip.source),
+    )
+
+
+def _length(source: VideoInfo) -> dict[str, Any]:
+    return {"fps": source.fps, "total_frames": source.num_frames, "duration": source.duration}
+
+
+def _asked(options: Options) -> tuple[bool | None, Options]:
+    """Whether to sample, if the caller said, and how."""
+    asked = {name: options[name] for name in SAMPLING if name in options}
+    return asked.pop("do_sample_frames", None), asked
+
+
+def _check_sampled(content: SampledVideo, options: Options, family: Family) -> None:
+    wanted, asked = _asked(options)
+    if wanted or (asked and wanted is None):
+        raise InvalidRequestError(
+            "options.invalid",
+            f"{min(asked, default='do_sample_frames')} asks to sample frames that the caller "
+            "has already sampled",
+        )
+    if family.needs_duration and content.duration is None:
+        raise InvalidRequestError(
+            "frames.length_missing",
+            "this model needs the source's length: give duration, or total_frames and fps",
+        )
+
+
+def _chooser(
+    options: Options, sampler: Any, family: Family, limits: Limits
+) -> Callable[[VideoInfo], Sequence[int]]:
+    wanted, asked = _asked(options)
     if wanted is False and asked:
         message = f"{min(asked)} has no effect when do_sample_frames is false"
         raise InvalidRequestError("options.invalid", message)
@@ -52,19 +122,7 @@ def sample(
         raise InvalidRequestError("options.invalid", message)
     # A sampler makes a list of this length, whatever the length of the video.
     limits.enforce("frames", asked.get("num_frames", 0), "num_frames")
-
-    def choose(source: VideoInfo) -> Sequence[int]:
-        return _choose(source, asked, sampler) if wanted else range(source.num_frames)
-
-    clip = decode_video(content, choose, limits)
-    return SampledVideo(
-        frames=clip.frames,
-        times=clip.times,
-        indices=clip.indices,
-        fps=clip.source.fps,
-        total_frames=clip.source.num_frames,
-        duration=clip.source.duration,
-    )
+    return lambda source: _choose(source, asked, sampler) if wanted else range(source.num_frames)
 
 
 def _choose(source: VideoInfo, asked: Options, sampler: Any) -> Sequence[int]:
@@ -94,7 +152,7 @@ def fill_first_group(frames: Array, frames_per_group: int) -> Array:
     return frames[np.minimum(np.arange(frames_per_group), len(frames) - 1)]
 
 
-def metadata(video: SampledVideo) -> Any:
+def metadata(video: SampledVideo | PlannedVideo) -> Any:
     """Processors know times only as index / fps, and assume 24 fps when they are told nothing."""
     indices, fps = video.indices, video.fps
     if indices and fps and video.times == tuple(index / fps for index in indices):

@@ -3,34 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
-from PIL import Image
+import numpy as np
+import torch
 
 from mmhandoff.adapters.interface import (
     Backend,
     Expansion,
     Media,
     Options,
-    SampledVideo,
+    Piece,
+    Plan,
+    Planning,
     TemplateInputs,
     Turn,
     expansions_in,
 )
-from mmhandoff.adapters.models import layout, options, video
-from mmhandoff.adapters.models.arrays import to_numpy
+from mmhandoff.adapters.models import layout, options
 from mmhandoff.adapters.models.prompt import PromptWriter
-from mmhandoff.adapters.transformers.towers import TOWERS
+from mmhandoff.adapters.transformers.planner import Planner
+from mmhandoff.adapters.transformers.threads import one_core
+from mmhandoff.adapters.transformers.towers import TOWERS, write_rows
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
-from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.core.tensor import Array
-from mmhandoff.media import decode_image
+from mmhandoff.core.tensor import ROW_DTYPES, Array
+from mmhandoff.media import MispredictedError
+
+# Patches in a piece and in a batch. Fewer bring the first rows sooner; a GPU needs more.
+_CPU, _GPU = (1024, 1024), (8192, 16384)
 
 
 class TransformersEncoder:
     def __init__(self, backend: Backend) -> None:
-        self._limits = backend.limits
         self._checkpoint = open_checkpoint(backend)
         self._family = self._checkpoint.family
         self._tower = TOWERS[self._family.tower]
@@ -39,61 +43,47 @@ class TransformersEncoder:
         self._model = load_half(backend, self._checkpoint, vision=True)  # last, since it is slow
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
+        piece_patches, self.batch_patches = _CPU if self._model.device.type == "cpu" else _GPU
+        self._planner = Planner(self._checkpoint, self._processor, backend.limits, piece_patches)
 
     def options_for(self, given: Options, modalities: Collection[str]) -> Mapping[str, Options]:
         return options.split(self._processor, given, modalities)
 
+    def plan(self, media: Media, given: Options, exact: bool) -> Planning:
+        return self._planner.plan(media, given, exact)
+
+    @torch.inference_mode()
+    def run_tower(self, pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
+        levels = self._tower(self._model, pieces)
+        return write_rows(levels, [self._num_rows(piece) for piece in pieces], into)
+
     def prepare(self, media: Media, given: Options) -> tuple[Expansion, Iterator[Array]]:
-        # One item a call, since some processors drop an image that comes with a video.
-        if media.modality == "image" and not isinstance(media.content, SampledVideo):
-            pixels = decode_image(media.content, self._limits)
-            inputs = self._process("image", pixels, given, images=[Image.fromarray(pixels)])
-            timing: dict[str, Any] = {}
-        else:
-            inputs, timing = self._process_video(media, given)
-        grid = self._tower.grid(self._checkpoint.config, inputs)
-        text = inputs["text_replacement_offsets"][0][0]["replacement"]
-        expansion = Expansion(modality=media.modality, text=text, grid=grid, **timing)
-        return expansion, map(to_numpy, self._tower.run(self._model, inputs, grid))
+        try:
+            expansion, pieces = _whole(self.plan(media, given, exact=False))
+        except MispredictedError:
+            expansion, pieces = _whole(self.plan(media, given, exact=True))
+        return expansion, map(self._run_alone, pieces)
 
     def lay_out(self, turns: Sequence[Turn]) -> Handoff:
         return self.lay_out_chat(turns, TemplateInputs())
 
     def lay_out_chat(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Handoff:
         prompt = self._writer.write(turns, inputs)
-        return layout.describe(self._checkpoint, self._model, prompt, expansions_in(turns))
+        with one_core():
+            return layout.describe(self._checkpoint, self._model, prompt, expansions_in(turns))
 
-    def _process_video(self, media: Media, given: Options) -> tuple[Any, dict[str, Any]]:
-        sampler = self._processor.video_processor
-        clip = video.sample(media.content, given, sampler, self._family, self._limits)
-        group_frames = getattr(sampler, "temporal_patch_size", 1)
-        frames = video.fill_first_group(clip.frames, group_frames)
-        inputs = self._process(
-            "video",
-            frames,
-            options.after_sampling(given),
-            videos=[frames],
-            video_metadata=[video.metadata(clip)],
-            input_data_format="channels_last",
-        )
-        timing: dict[str, Any] = {"timestamps": video.group_times(clip.times, group_frames)}
-        if (steps := inputs.get("second_per_grid_ts")) is not None:
-            rate = self._checkpoint.config.vision_config.tokens_per_second
-            timing |= video.time_axis(clip.times[::group_frames], float(steps[0]), rate)
-        return inputs, timing
+    def _num_rows(self, piece: Piece) -> int:
+        return piece.grid.t * piece.grid.cells_per_step(self.model.format.spatial_merge_size)
 
-    def _process(self, modality: str, pixels: Array, given: Options, **media: Any) -> Any:
-        try:
-            resized = self._tower.resized_pixels(self._processor, pixels.shape[:-1], given)
-            self._limits.enforce(f"{modality}_pixels", resized, "pixels after resizing")
-            return self._processor(
-                text=getattr(self._processor, f"{modality}_token"),
-                return_tensors="pt",
-                return_text_replacement_offsets=True,
-                **media,
-                **given,
-            )
-        except (ValueError, RuntimeError, ZeroDivisionError) as error:
-            height, width = pixels.shape[-3:-1]
-            message = f"the model's processor refuses this {width}x{height} {modality}: {error}"
-            raise InvalidRequestError("media.unprocessable", message) from None
+    def _run_alone(self, piece: Piece) -> Array:
+        rows = np.empty((self._num_rows(piece), self.model.row_width), ROW_DTYPES[self.model.dtype])
+        return self.run_tower([piece], [rows])[0]
+
+
+def _whole(planning: Planning) -> tuple[Expansion, list[Piece]]:
+    try:
+        while True:
+            next(planning)
+    except StopIteration as end:
+        plan: Plan = end.value
+    return plan.expansion, [piece for piece in plan.pieces if piece]

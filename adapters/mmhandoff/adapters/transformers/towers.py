@@ -1,82 +1,76 @@
-"""The two designs of vision tower: how each one's processor output is sized, and how it is run."""
+"""Runs each design of vision tower on a batch of pieces, and puts their rows in place."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from mmhandoff.adapters.interface import Options
-from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.core.handoff import Grid
+from mmhandoff.adapters.interface import Piece
+from mmhandoff.adapters.models.arrays import also_on_device, to_torch
+from mmhandoff.core.errors import InternalError
+from mmhandoff.core.tensor import Array
 
-Inputs = Mapping[str, Any]  # what the processor returns for one item
-
-# Patches per call of the tower. Fewer bring the first rows sooner; a GPU needs more to be busy.
-_CPU_PATCHES, _GPU_PATCHES = 1024, 8192
+Levels = Sequence[torch.Tensor]  # each `[rows, hidden]`: the main output, and then any deepstack
 
 
-class Tower(Protocol):
-    def resized_pixels(self, processor: Any, shape: tuple[int, ...], options: Options) -> int:
-        """The pixels that processing will make of `[frames?, height, width]`, found cheaply."""
-
-    def grid(self, config: Any, inputs: Inputs) -> Grid: ...
-
-    def run(self, model: Any, inputs: Inputs, grid: Grid) -> Iterator[torch.Tensor]:
-        """`[rows, width]`, a whole number of grid steps at a time."""
+def _run_patches(model: Any, pieces: Sequence[Piece]) -> Levels:
+    """Qwen's attends within one frame group only, so pieces of any sizes go end to end."""
+    visual = model.model.visual
+    grids = [[piece.grid.t, piece.grid.h, piece.grid.w] for piece in pieces]
+    output = visual(_joined(pieces, visual), grid_thw=torch.tensor(grids, device=visual.device))
+    return [output.pooler_output, *output.get("deepstack_features", ())]
 
 
-class PatchTower:
-    """Qwen's: any resolution, flat patches, and attention within one frame group only."""
+def _run_tiles(model: Any, pieces: Sequence[Piece]) -> Levels:
+    levels: Levels = model.model.get_image_features(_joined(pieces, model)[None]).pooler_output
+    return levels
 
-    def resized_pixels(self, processor: Any, shape: tuple[int, ...], options: Options) -> int:
-        if len(shape) == 2:
-            images = processor.image_processor
-            return int(images.get_number_of_image_patches(*shape, options) * images.patch_size**2)
-        videos = processor.video_processor
-        patches = videos.get_num_of_video_patches(*shape, options)
-        return int(patches * videos.temporal_patch_size * videos.patch_size**2)
 
-    def grid(self, config: Any, inputs: Inputs) -> Grid:
-        return Grid(*inputs.get("video_grid_thw", inputs.get("image_grid_thw"))[0].tolist())
+TOWERS: dict[str, Callable[[Any, Sequence[Piece]], Levels]] = {
+    "patches": _run_patches,
+    "tiles": _run_tiles,
+}
 
-    def run(self, model: Any, inputs: Inputs, grid: Grid) -> Iterator[torch.Tensor]:
-        visual, step_patches = model.model.visual, grid.h * grid.w
-        patches = inputs.get("pixel_values_videos", inputs.get("pixel_values"))
-        most = _CPU_PATCHES if visual.device.type == "cpu" else _GPU_PATCHES
-        for block in patches.split(step_patches * max(1, most // step_patches)):
-            shape = [[len(block) // step_patches, grid.h, grid.w]]
-            output = visual(
-                block.to(visual.device, visual.dtype),
-                grid_thw=torch.tensor(shape, device=visual.device),
+
+def _joined(pieces: Sequence[Piece], module: Any) -> torch.Tensor:
+    pixels: list[torch.Tensor] = [piece.pixels.to(module.device, module.dtype) for piece in pieces]
+    return torch.cat(pixels) if len(pixels) > 1 else pixels[0]
+
+
+def write_rows(levels: Levels, counts: Sequence[int], into: Sequence[Array]) -> Sequence[Array]:
+    """`counts` are the rows that each piece's grid calls for."""
+    targets = [to_torch(array) for array in into]
+    _check_fit(levels, counts, targets)
+    if levels[0].is_cuda:
+        # CUDA IPC copies whole rows from the device, and one copy to the host beats several.
+        blocks = torch.cat(list(levels), dim=1).split_with_sizes(counts)
+        for target, block in zip(targets, blocks, strict=True):
+            target.copy_(block)
+        return list(map(also_on_device, into, blocks))
+    column = 0
+    for level in levels:
+        for target, block in zip(targets, level.split_with_sizes(counts), strict=True):
+            target[:, column : column + level.shape[1]] = block
+        column += level.shape[1]
+    return into
+
+
+def _check_fit(levels: Levels, counts: Sequence[int], targets: Sequence[torch.Tensor]) -> None:
+    """A copy would broadcast and cast."""
+    width, places = sum(level.shape[-1] for level in levels), [len(each) for each in targets]
+    for level in levels:
+        if len(level) != sum(counts) or places != list(counts):
+            message = (
+                f"the vision tower gave {len(level)} rows for {counts}, with room for {places}"
             )
-            yield torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
-
-
-class TileTower:
-    """SmolVLM's: square tiles of one size, each encoded alone. A video frame is one tile."""
-
-    def resized_pixels(self, processor: Any, shape: tuple[int, ...], options: Options) -> int:
-        frames, resizer = (shape[0], "video") if len(shape) == 3 else (1, "image")
-        size = options.get("size") or dict(getattr(processor, f"{resizer}_processor").size)
-        side = max(size.values())
-        return int(frames * side * side * min(shape[-2:]) / max(shape[-2:]))
-
-    def grid(self, config: Any, inputs: Inputs) -> Grid:
-        _, tiles, _, height, width = inputs["pixel_values"].shape
-        vision = config.vision_config
-        if height != vision.image_size or width != vision.image_size:
-            raise InvalidRequestError(
-                "options.invalid",
-                f"the options give tiles of {width}x{height}, but the model takes only "
-                f"{vision.image_size}x{vision.image_size}",
-            )
-        return Grid(tiles, height // vision.patch_size, width // vision.patch_size)
-
-    def run(self, model: Any, inputs: Inputs, grid: Grid) -> Iterator[torch.Tensor]:
-        for tile in inputs["pixel_values"].split(1, dim=1):
-            yield model.model.get_image_features(tile.to(model.device)).pooler_output[0]
-
-
-TOWERS: dict[str, Tower] = {"patches": PatchTower(), "tiles": TileTower()}
+            raise InternalError("rows.count_mismatch", message)
+        for target in targets:
+            if level.dtype != target.dtype:
+                message = f"the vision tower gave {level.dtype} where {target.dtype} is due"
+                raise InternalError("rows.dtype_mismatch", message)
+            if level.ndim != 2 or target.shape[1:] != (width,):
+                shapes = [list(each.shape) for each in levels]
+                message = f"the vision tower gave {shapes} where {list(target.shape)} is due"
+                raise InternalError("rows.width_mismatch", message)

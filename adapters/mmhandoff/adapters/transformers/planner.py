@@ -1,0 +1,205 @@
+"""Plans an item from its size, and then makes its pieces as its pixels arrive."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmhandoff.adapters.interface import (
+    Expansion,
+    Media,
+    Options,
+    Piece,
+    Plan,
+    Planning,
+    SampledVideo,
+)
+from mmhandoff.adapters.models import options, video
+from mmhandoff.adapters.models.checkpoint import Checkpoint
+from mmhandoff.adapters.transformers.processing import PROCESSING, Processing, Size
+from mmhandoff.adapters.transformers.threads import one_core
+from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.core.handoff import Grid
+from mmhandoff.core.limits import Limits
+from mmhandoff.core.tensor import Array
+from mmhandoff.media import MispredictedError, decode_image, image_size
+
+Pieces = Generator[Piece | None, None, None]
+
+# Bytes for each pixel.
+_DECODING = 24  # an image: the reader's buffers, and a copy each to flatten, turn and export it
+_RESIZING = 4  # each of the input, the first pass and the output, since torch pads RGB to four
+_UINT8, _FLOAT32 = 3, 12
+
+
+class Planner:
+    def __init__(
+        self, checkpoint: Checkpoint, processor: Any, limits: Limits, piece_patches: int
+    ) -> None:
+        self._checkpoint, self._processor = checkpoint, processor
+        self._limits, self._piece_patches = limits, piece_patches
+        self._has_seconds = "second_per_grid_ts" in processor.model_input_names
+        self._cached_processing = lru_cache(64)(self._new_processing)
+
+    def plan(self, media: Media, given: Options, exact: bool) -> Planning:
+        if media.modality == "image" and not isinstance(media.content, SampledVideo):
+            return self._plan_image(media.content, given, exact)
+        return self._plan_video(media, given, exact)
+
+    def _plan_image(self, data: bytes | bytearray, given: Options, exact: bool) -> Planning:
+        size = image_size(data, self._limits)
+        if exact:
+            yield prod(size) * _DECODING
+            size = decode_image(data, self._limits).shape[:2]
+        with _processing("image", size):
+            steps = self._cached_processing("image", json.dumps(given, sort_keys=True))
+            grid, facts = steps.image_grid(size)
+            pixels = grid.t * prod(steps.resized(grid))
+            self._limits.enforce("image_pixels", pixels, "pixels after resizing")
+            text = self._processor.replace_image_token(facts, image_idx=0)
+        return self._plan(
+            Expansion(modality="image", text=text, grid=grid),
+            self._image_pieces(data, size, steps, grid),
+            steps,
+            size,
+            source_bytes=prod(size) * _DECODING + 4 * pixels * _UINT8,  # tiling makes four copies
+        )
+
+    def _plan_video(self, media: Media, given: Options, exact: bool) -> Planning:
+        sampler, family = self._processor.video_processor, self._checkpoint.family
+        clip = yield from video.plan(media.content, given, sampler, family, self._limits, exact)
+        with _processing("video", clip.size):
+            own = json.dumps(options.after_sampling(given), sort_keys=True)
+            steps = self._cached_processing("video", own)
+            grid, group = steps.video_grid(len(clip.times), clip.size), steps.frames_per_step
+            pixels = grid.t * group * prod(steps.resized(grid))
+            self._limits.enforce("video_pixels", pixels, "pixels after resizing")
+            metadata = video.metadata(clip)
+            timing: dict[str, Any] = {"timestamps": video.group_times(clip.times, group)}
+            if self._has_seconds:
+                step = float(np.float32(group / metadata.sampled_fps))  # as the model is given it
+                rate = self._checkpoint.config.vision_config.tokens_per_second
+                timing |= video.time_axis(clip.times[::group], step, rate)
+            shape = torch.tensor([[grid.t, grid.h, grid.w]])
+            text = self._processor.replace_video_token(
+                {"video_grid_thw": shape, "video_metadata": [metadata]}, video_idx=0
+            )
+        return self._plan(
+            Expansion(modality=media.modality, text=text, grid=grid, **timing),
+            self._video_pieces(clip, steps, grid),
+            steps,
+            clip.size,
+            source_bytes=clip.decoder_bytes,
+        )
+
+    def _plan(
+        self, expansion: Expansion, pieces: Pieces, steps: Processing, size: Size, source_bytes: int
+    ) -> Plan:
+        grid = expansion.grid
+        per_piece = self._steps_per_piece(grid)
+        piece_pixels = per_piece * steps.frames_per_step * prod(steps.resized(grid))
+        height, width = steps.largest(grid)
+        resizing = (prod(size) + max(size[0], height) * width + 2 * height * width) * _RESIZING
+        return Plan(
+            expansion=expansion,
+            pieces=pieces,
+            num_pieces=-(-grid.t // per_piece),
+            piece_bytes=piece_pixels * _FLOAT32,
+            # A piece in the making is there as bytes, normalised, and cut into patches.
+            decoder_bytes=source_bytes + resizing + piece_pixels * (_UINT8 + 2 * _FLOAT32),
+        )
+
+    def _steps_per_piece(self, grid: Grid) -> int:
+        return min(grid.t, max(1, self._piece_patches // (grid.h * grid.w)))
+
+    def _image_pieces(
+        self, data: bytes | bytearray, size: Size, steps: Processing, grid: Grid
+    ) -> Pieces:
+        image = _as_planned(decode_image(data, self._limits), size)
+        with _processing("image", size):
+            tiles = list(steps.resize_image(image, grid))
+        del image
+        if len(tiles) != grid.t:
+            raise MispredictedError(f"the image has {len(tiles)} tiles, not {grid.t}")
+        count = self._steps_per_piece(grid)
+        while tiles:
+            yield _take_piece("image", size, steps, tiles, count, replace(grid, t=count))
+            count = min(count, len(tiles))
+
+    def _video_pieces(self, clip: video.PlannedVideo, steps: Processing, grid: Grid) -> Pieces:
+        per_piece, group = self._steps_per_piece(grid), steps.frames_per_step
+        resized: list[torch.Tensor] = []
+        due = len(clip.times)
+        with closing(clip.frames()) as frames:
+            for frame in frames:
+                if frame is None:
+                    yield None
+                    continue
+                with _processing("video", clip.size):
+                    small = steps.resize_frame(_as_planned(frame, clip.size), grid)
+                    # A copy, since a frame that is already the right size is the decoder's own.
+                    resized.append(small.clone(memory_format=torch.contiguous_format))
+                del frame, small
+                due -= 1
+                # The last piece waits for the decoder's last checks.
+                if due > 0 and len(resized) == per_piece * group:
+                    whole = replace(grid, t=per_piece)
+                    yield _take_piece("video", clip.size, steps, resized, len(resized), whole)
+        if due:
+            raise MispredictedError(f"{len(clip.times) - due} frames came, not {len(clip.times)}")
+        resized += resized[-1:] * (-len(resized) % group)
+        rest = replace(grid, t=len(resized) // group)
+        yield _take_piece("video", clip.size, steps, resized, len(resized), rest)
+
+    def _new_processing(self, modality: str, given: str) -> Processing:
+        """The arguments that a call of the whole processor would end up with, found once."""
+        processor, checkpoint = self._processor, self._checkpoint
+        merged = processor._merge_kwargs(
+            tokenizer_init_kwargs=processor.tokenizer.init_kwargs, **json.loads(given)
+        )
+        resizer = getattr(processor, f"{modality}_processor")
+        settings = resizer._merge_and_standardize_kwargs(**merged[f"{modality}s_kwargs"])
+        resizer._validate_preprocess_kwargs(**settings)
+        design = PROCESSING[checkpoint.family.tower]
+        return design(resizer, settings, checkpoint.config.vision_config)
+
+
+def _take_piece(
+    modality: str,
+    size: Size,
+    steps: Processing,
+    resized: list[torch.Tensor],
+    count: int,
+    grid: Grid,
+) -> Piece:
+    """Removes the first `count` of `resized`, so that the caller keeps nothing of the piece."""
+    with _processing(modality, size):
+        pixels = torch.stack(resized[:count])
+        del resized[:count]
+        if pixels.shape[-2:] != steps.resized(grid):
+            raise MispredictedError(f"resizing gave {list(pixels.shape)} for the grid {grid}")
+        return Piece(grid, steps.for_tower(pixels))
+
+
+def _as_planned(pixels: Array, size: Size) -> torch.Tensor:
+    if pixels.shape[:2] != size:
+        raise MispredictedError(f"the pixels have shape {pixels.shape}, but {size} was planned")
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
+
+
+@contextmanager
+def _processing(modality: str, size: Size) -> Iterator[None]:
+    try:
+        with one_core():
+            yield
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        message = f"the model's processor refuses this {size[1]}x{size[0]} {modality}: {error}"
+        raise InvalidRequestError("media.unprocessable", message) from None
