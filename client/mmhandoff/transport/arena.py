@@ -1,30 +1,41 @@
-"""A byte budget, as one stretch of memory that is handed out in slots and reused.
+"""A byte budget for rows, handed out in slots of one stretch of memory, and reused.
 
-Most of the cost of moving a large tensor is in touching fresh pages. Slots are taken from the
-lowest free address, so pages are touched once and then serve tensors of every size.
+Slots never move. So that they do not stand in each other's way, the stretch is several times as
+long as the budget, and free pages are given back to keep what is resident within the budget.
 """
 
 from __future__ import annotations
 
-import asyncio
+import logging
 import mmap
+import resource
 import secrets
-from bisect import insort
+from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from mmhandoff.core.errors import LimitExceededError, OverloadedError, UnavailableError
 from mmhandoff.core.tensor import DTYPES, Array, TensorHandle
+from mmhandoff.transport.budget import WaitingLine
+from mmhandoff.transport.placement import Placement
+from mmhandoff.transport.ranges import Range
 from mmhandoff.transport.segment import Segment
 from mmhandoff.transport.threads import run_to_end
+
+_log = logging.getLogger("mmhandoff.transport")
 
 GENERATION_BYTES = 8
 _HEADER_BYTES = 64  # ends with the generation, and keeps rows on a cache line's boundary
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_SPAN_FACTOR = 4
 
 
 @dataclass(eq=False)
@@ -34,6 +45,7 @@ class Slot:
     generation: int
     memory: mmap.mmap
     segment: str | None = None  # the name of `memory`, if other processes can map it
+    is_open: bool = False
 
     @property
     def num_bytes(self) -> int:
@@ -60,30 +72,42 @@ class Twin(Protocol):
     def write(self, slot: Slot, first_row: int, rows: Array) -> None: ...
 
 
-@dataclass(eq=False)
-class _Claim:
-    sizes: Callable[[], Sequence[int]]
-    grant: Callable[[list[Slot]], object]
-    granted: asyncio.Future[None]
-
-
 class Arena:
-    """For one event loop. With a `segment` of the same size, slots lie there while it has room."""
+    """For one event loop. With a `segment` of `span_for` bytes, slots lie there while it has room.
 
-    def __init__(self, size: int, segment: Segment | None = None, wait_seconds: float = 0) -> None:
+    A `dense` arena keeps every slot within the first `size` bytes and gives no page back, as a twin
+    and NIXL need. There a claim needs a gap between the held slots, and not only free bytes.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        segment: Segment | None = None,
+        wait_seconds: float = 0,
+        *,
+        dense: bool = False,
+    ) -> None:
         self.size = size
-        self.used_bytes = 0
+        self.used_bytes = 0  # the cached included
+        self.cached_bytes = 0
         self.twin: Twin | None = None
-        # Slots that nobody needs, oldest first, each with the call that frees it.
-        self.evictable: dict[Slot, Callable[[], object]] = {}
         self._segment = segment
-        self._private = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        self._span = len(segment.memory) if segment and not dense else self.span_for(size, dense)
+        self._private = mmap.mmap(-1, max(self._span, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        # No further than `size`, since the kernel fills the holes in huge pages again.
         with suppress(AttributeError, OSError):  # where there are none, this is only slower
-            self._private.madvise(mmap.MADV_HUGEPAGE)
+            self._private.madvise(mmap.MADV_HUGEPAGE, 0, size)
         self._wait_seconds = wait_seconds
-        self._slots: set[Slot] = set()
+        self._line = WaitingLine(size)
+        self._placement = Placement(self._span)
+        self._slots: dict[int, Slot] = {}  # by start
+        self._cached: OrderedDict[Slot, Callable[[], object]] = OrderedDict()  # oldest first
+        self._cached_starts: list[int] = []  # sorted
         self._generation = secrets.randbits(62)  # so that no row's bytes can pass for one
-        self._claims: list[_Claim] = []
+
+    @staticmethod
+    def span_for(size: int, dense: bool) -> int:
+        return size if dense or _are_addresses_limited() else size * _SPAN_FACTOR
 
     @property
     def memory(self) -> mmap.mmap:
@@ -92,7 +116,7 @@ class Arena:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._claims)
+        return len(self._line)
 
     @staticmethod
     def size_for(sizes: Iterable[int]) -> int:
@@ -110,104 +134,193 @@ class Arena:
                 f"max_held_bytes is {self.size}",
             )
 
-    def places(self, sizes: Sequence[int], around: Iterable[Slot]) -> list[int] | None:
-        """The lowest starts at which all of these fit, if only the slots `around` are in use."""
-        taken, starts = sorted((slot.start, slot.stop) for slot in around), []
-        for size in (self.size_for([each]) for each in sizes):
-            start = 0
-            for low, high in taken:
-                if low - start >= size:
-                    break
-                start = high
-            if start + size > self.size:
-                return None
-            insort(taken, (start, start + size))
-            starts.append(start)
-        return starts
+    def has_room(self, sizes: Sequence[int]) -> bool:
+        """Whether `reserve` would be granted at once."""
+        return self._line.lets_pass(self.size_for(sizes)) and (
+            self._pack(self._lengths(sizes), [], self._line.largest_need) is not None
+        )
 
     async def reserve(
-        self, sizes: Callable[[], Sequence[int]], grant: Callable[[list[Slot]], object]
+        self,
+        sizes: Callable[[], Sequence[int]],
+        grant: Callable[[list[Slot]], object],
+        keeping: Callable[[], Iterable[Slot]] = lambda: (),
     ) -> None:
         """Wait in turn until all of `sizes()` fit, which may change meanwhile, or give up.
 
         `grant` owns the slots from the moment that they are taken, so a cancel cannot lose one.
         In an arena with a segment, each must be opened before it is used.
+
+        `keeping()` are cached slots that `grant` will uncache. Other claims may evict them.
+        This one does so only if they would leave it no gap in an otherwise empty arena.
         """
-        claim = _Claim(sizes, grant, asyncio.get_running_loop().create_future())
-        self._claims.append(claim)
-        self._serve_claims()
-        if claim.granted.done():
-            return
-        try:
-            await asyncio.wait([claim.granted], timeout=self._wait_seconds)
-        finally:
-            if claim in self._claims:
-                self._claims.remove(claim)
-                self.wake_waiters()
-        if not claim.granted.done():
+
+        def kept() -> list[Slot]:
+            return [slot for slot in dict.fromkeys(keeping()) if slot in self._cached]
+
+        def need() -> int:
+            return self.size_for(sizes()) + sum(slot.num_bytes for slot in kept())
+
+        def take(ahead: int) -> list[Slot] | None:
+            while (slots := self._take(self._lengths(sizes()), hits := kept(), ahead)) is None:
+                if not self._are_in_the_way(hits, self._lengths(sizes())):
+                    return None
+                self._cached[min(hits, key=lambda slot: slot.num_bytes)]()
+            grant(slots)
+            return slots + hits
+
+        if not await self._line.wait(need, take, self._wait_seconds):
             error = OverloadedError(
                 "overload.held_bytes",
                 f"no room for {sum(sizes())} bytes of rows came free in {self._wait_seconds} s; "
-                f"{self.used_bytes} of {self.size} are held",
+                f"{self.used_bytes - self.cached_bytes} of {self.size} are held",
             )
             error.retry_after = self._wait_seconds
             raise error
 
     async def open(self, slot: Slot) -> None:
         """Settle which memory the slot is in, and stamp its generation there."""
-        segment = self._segment
+        segment, place = self._segment, (slot.start, slot.stop)
         if segment and (
-            slot.stop <= segment.backed_bytes or await run_to_end(lambda: segment.back(slot.stop))
+            segment.is_backed(*place) or await run_to_end(lambda: segment.back(*place))
         ):
             slot.memory, slot.segment = segment.memory, segment.name
-        self._stamp(slot, slot.generation)
+        if self._slots.get(slot.start) is slot:  # or it was freed meanwhile
+            slot.is_open = True
+            self._stamp(slot, slot.generation)
 
     def shrink(self, slot: Slot, num_bytes: int) -> None:
-        stop = slot.start + self.size_for([num_bytes])
-        self.used_bytes -= slot.stop - stop
-        slot.stop = stop
-        self.wake_waiters()
+        """Of a slot that is not cached."""
+        if (stop := slot.start + self.size_for([num_bytes])) < slot.stop:
+            self._placement.vacate(stop, slot.stop)
+            self.used_bytes -= slot.stop - stop
+            slot.stop = stop
+            self._line.recount(slot, slot.num_bytes)
 
     def free(self, slot: Slot) -> None:
-        with suppress(UnavailableError):  # a twin that has failed takes no new rows either
-            self._stamp(slot, 0)
-        self._slots.remove(slot)
+        if self._slots.get(slot.start) is not slot:
+            raise KeyError("the slot has been freed already")
+        if slot.is_open:
+            with suppress(UnavailableError):  # a twin that has failed takes no new rows either
+                self._stamp(slot, 0)
+        self.uncache(slot)
+        del self._slots[slot.start]
+        self._placement.vacate(slot.start, slot.stop)
         self.used_bytes -= slot.num_bytes
-        self.wake_waiters()
+        self._line.recount(slot, 0)
 
-    def wake_waiters(self) -> None:
-        """Call it when a slot has become evictable."""
-        if self._claims:
-            asyncio.get_running_loop().call_soon(self._serve_claims)
+    def cache(self, slot: Slot, evict: Callable[[], object]) -> None:
+        """Make it the newest of the slots that nobody needs. `evict` must call `free` at once."""
+        self.uncache(slot)
+        self._cached[slot] = evict
+        insort(self._cached_starts, slot.start)
+        self._placement.unheld.add(slot.start, slot.stop)
+        self.cached_bytes += slot.num_bytes
+        self._line.recount(slot, 0)
 
-    def _serve_claims(self) -> None:
-        is_blocked = False  # first come, first served, so that a large claim is not starved
-        for claim in list(self._claims):
-            sizes = claim.sizes()
-            if (slots := None if is_blocked and sizes else self._take(sizes)) is None:
-                is_blocked = True
-                continue
-            self._claims.remove(claim)
-            claim.grant(slots)
-            claim.granted.set_result(None)
+    def uncache(self, slot: Slot) -> None:
+        if slot in self._cached:
+            del self._cached[slot]
+            del self._cached_starts[bisect_left(self._cached_starts, slot.start)]
+            self._placement.unheld.remove(slot.start, slot.stop)
+            self.cached_bytes -= slot.num_bytes
 
-    def _take(self, sizes: Sequence[int]) -> list[Slot] | None:
-        while (starts := self.places(sizes, self._slots)) is None:
-            if self.places(sizes, self._slots - self.evictable.keys()) is None:
-                return None
-            next(iter(self.evictable.values()))()
-        slots = []
-        for start, size in zip(starts, sizes, strict=True):
-            self._generation += 1
-            slots.append(
-                Slot(start, start + self.size_for([size]), self._generation, self._private)
-            )
-        self._slots.update(slots)
-        self.used_bytes += self.size_for(sizes)
+    def evict_oldest(self) -> None:
+        next(iter(self._cached.values()))()
+
+    def _lengths(self, sizes: Sequence[int]) -> list[int]:
+        return [self.size_for([size]) for size in sizes]
+
+    def _avoiding(self, kept: Sequence[Slot], ahead: int) -> list[Range]:
+        """With no addresses to spare, a claim that is passed must be left a gap, not just bytes."""
+        places = [(slot.start, slot.stop) for slot in kept]
+        return [*places, (0, ahead)] if self._span == self.size else places
+
+    def _pack(self, lengths: Sequence[int], kept: Sequence[Slot], ahead: int) -> list[int] | None:
+        held_bytes = self.used_bytes - self.cached_bytes + sum(slot.num_bytes for slot in kept)
+        if held_bytes + sum(lengths) > self.size:
+            return None
+        return self._placement.pack(lengths, self._avoiding(kept, ahead))
+
+    def _are_in_the_way(self, kept: Sequence[Slot], lengths: Sequence[int]) -> bool:
+        return bool(kept) and Placement(self._span).pack(lengths, self._avoiding(kept, 0)) is None
+
+    def _take(self, lengths: Sequence[int], kept: Sequence[Slot], ahead: int) -> list[Slot] | None:
+        if not lengths:
+            return []
+        if (packed := self._pack(lengths, kept, ahead)) is None:
+            return None
+        for slot in kept:  # they are about to be used, and the oldest go first
+            self._cached.move_to_end(slot)
+        # In a dense arena this would free bytes here and there, and then a run as well.
+        while self._span > self.size and self.used_bytes + sum(lengths) > self.size:
+            self.evict_oldest()
+        oldest = [slot.start for slot in islice(self._cached, len(lengths) + 3)]
+        starts = self._placement.place(lengths, self._avoiding(kept, ahead), oldest) or packed
+        slots = [self._occupy(at, at + length) for at, length in zip(starts, lengths, strict=True)]
+        if pages := self._placement.cool(self.size - self.used_bytes):
+            self._give_back(pages)
         return slots
+
+    def _occupy(self, start: int, stop: int) -> Slot:
+        while index := bisect_left(self._cached_starts, stop):
+            if (below := self._slots[self._cached_starts[index - 1]]).stop <= start:
+                break
+            self._cached[below]()
+        self._placement.occupy(start, stop)
+        self.used_bytes += stop - start
+        self._generation += 1
+        self._slots[start] = Slot(start, stop, self._generation, self._private)
+        return self._slots[start]
+
+    def _give_back(self, pages: Sequence[Range]) -> None:
+        """A stamp there then reads as 0, which is as stale as `free` left it."""
+        if self._segment:
+            self._segment.punch(pages)
+        for start, stop in pages:
+            self._private.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def _stamp(self, slot: Slot, generation: int) -> None:
         stamp = generation.to_bytes(GENERATION_BYTES, "little")
         slot.memory[slot.offset - GENERATION_BYTES : slot.offset] = stamp
         if self.twin:
             self.twin.stamp(slot, generation)
+
+    # OLD STORE: begin
+    @property
+    def evictable(self) -> Any:
+        arena = self
+
+        class View:
+            def __setitem__(self, slot: Slot, evict: Callable[[], object]) -> None:
+                arena.cache(slot, evict)
+
+            def values(self) -> Any:
+                return arena._cached.values()
+
+            def pop(self, slot: Slot, _: None) -> bool:
+                was_cached = slot in arena._cached
+                arena.uncache(slot)
+                return was_cached
+
+        return View()
+
+    def places(self, sizes: Sequence[int], around: Iterable[Slot]) -> list[int] | None:
+        return Placement(self._span).pack(self._lengths(sizes), self._avoiding(list(around), 0))
+
+    def wake_waiters(self) -> None:
+        self._line.wake()
+
+    # OLD STORE: end
+
+
+@cache
+def _are_addresses_limited() -> bool:
+    """Whether memory that is mapped but never touched counts against a limit."""
+    kinds = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
+    is_limited = any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
+    with suppress(OSError):
+        is_limited |= Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    if is_limited:
+        _log.info("mappings are limited here, so rows may wait for a gap although bytes are free")
+    return is_limited

@@ -17,7 +17,7 @@ class Holder(Protocol):
 @dataclass(eq=False)
 class _Claim:
     need: Callable[[], int]
-    take: Callable[[], Iterable[Holder] | None]
+    take: Callable[[int], Iterable[Holder] | None]
     granted: asyncio.Future[None]
     passed_bytes: int = 0  # what later claims were given before it, and still hold
 
@@ -38,6 +38,10 @@ class WaitingLine:
     def __len__(self) -> int:
         return len(self._claims)
 
+    @property
+    def largest_need(self) -> int:
+        return max((claim.need() for claim in self._claims), default=0)
+
     def lets_pass(self, num_bytes: int) -> bool:
         """Whether a new claim would have its turn at once."""
         if self._is_waking:
@@ -47,10 +51,13 @@ class WaitingLine:
     async def wait(
         self,
         need: Callable[[], int],
-        take: Callable[[], Iterable[Holder] | None],
+        take: Callable[[int], Iterable[Holder] | None],
         timeout: float | None,
     ) -> bool:
-        """Call `take` in turn until it gives what now holds the bytes. False if time ran out."""
+        """Call `take` in turn until it gives what now holds the bytes. False if time ran out.
+
+        `take` is told the largest need among the claims that it would pass.
+        """
         claim = _Claim(need, take, asyncio.get_running_loop().create_future())
         self._claims[claim] = None
         try:
@@ -85,11 +92,12 @@ class WaitingLine:
     def _serve(self) -> None:
         self._is_waking = False
         blocked: list[_Claim] = []
-        spare = math.inf
+        spare, ahead = math.inf, 0
         for claim in list(self._claims):
-            if (holders := claim.take() if claim.need() <= max(spare, 0) else None) is None:
+            need = claim.need()
+            if (holders := claim.take(ahead) if need <= max(spare, 0) else None) is None:
                 blocked.append(claim)
-                spare = min(spare, self._spare(claim))
+                spare, ahead = min(spare, self._spare(claim)), max(ahead, need)
                 continue
             del self._claims[claim]
             claim.granted.set_result(None)
@@ -118,7 +126,7 @@ class Budget:
         """Wait in turn for `num_bytes`. None if `timeout` seconds pass first."""
         share = Share(self)
 
-        def take() -> list[Share] | None:
+        def take(_: int) -> list[Share] | None:
             if num_bytes and self.used_bytes and self.used_bytes + num_bytes > self.size:
                 return None
             share.num_bytes = num_bytes

@@ -6,28 +6,47 @@ means the same in every container, which a process id does not.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import logging
 import mmap
 import os
 import re
 import secrets
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from mmhandoff.transport.placement import page_above, page_below
+from mmhandoff.transport.ranges import Range, Ranges
+
 _log = logging.getLogger("mmhandoff.transport")
 
 _NAME = re.compile(r"mmhandoff-[0-9a-f]{32}")
+_SPARE_BYTES = 256 << 20  # a window of 8,192 rows of 32 KiB, after which a reader checks the stamp
+_PUNCH_BYTES = 4 << 20  # at a time, since madvise holds the GIL
 
 
 class Segment:
-    """A sparse file. Only what `back` has allocated may be touched, or a full disk is SIGBUS."""
+    """A sparse file. Only what has been backed may be touched, or a full disk is SIGBUS.
+
+    That holds for reading too, and a reader that has lost its pin may read a hole before it sees
+    that the slot is stale. So holes are punched only while the folder has room to spare, and from
+    then on that room is left to such readers.
+    """
 
     def __init__(self, folder: Path, size: int) -> None:
         self.name = f"mmhandoff-{secrets.token_hex(16)}"
-        self.backed_bytes = 0
         self._path = folder / self.name
+        self._backed = Ranges()  # whole pages
+        self._lock = threading.Lock()  # for `_backed`
+        self._has_holes = False
+        # One thread, so that a range which is punched and then backed is so in that order.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="segment")
+        self._punching: Future[None] | None = None
         self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -37,23 +56,65 @@ class Segment:
             self.close()
             raise
 
-    def back(self, stop: int) -> bool:
-        """Allocate the first `stop` bytes, and say whether there was room."""
-        if (start := self.backed_bytes) < stop:
-            try:
-                os.posix_fallocate(self._file, start, stop - start)
-            except OSError as error:
-                _log.warning(
-                    "%s cannot grow to %d bytes (%s), so these rows will not be in shared memory",
-                    *(self._path, stop, error.strerror),
-                )
-                return False
-            self.backed_bytes = max(self.backed_bytes, stop)
-        return True
+    def is_backed(self, start: int, stop: int) -> bool:
+        """If so, there is no need to wait for `back`."""
+        return not (self._punching and not self._punching.done()) and not self._lacking(start, stop)
+
+    def back(self, start: int, stop: int | None = None) -> bool:
+        """Allocate these bytes, and say whether there was room. It blocks."""
+        if stop is None:
+            start, stop = 0, start
+        return self._thread.submit(self._back, start, stop).result()
+
+    def punch(self, pages: Sequence[Range]) -> None:
+        """Give these pages back, in the background. They then read as zeros."""
+        self._punching = self._thread.submit(self._punch, pages)
 
     def close(self) -> None:
+        self._thread.shutdown()
         self._path.unlink(missing_ok=True)
         os.close(self._file)
+
+    def _lacking(self, start: int, stop: int) -> list[Range]:
+        with self._lock:
+            return self._backed.missing(page_below(start), min(page_above(stop), len(self.memory)))
+
+    def _back(self, start: int, stop: int) -> bool:
+        # Only what is lacking: when tmpfs fails, it drops every untouched page that was asked for.
+        lacking = self._lacking(start, stop)
+        try:
+            if lacking and self._has_holes and not self._can_spare(lacking):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            for low, high in lacking:
+                os.posix_fallocate(self._file, low, high - low)
+                with self._lock:
+                    self._backed.add(low, high)
+        except OSError as error:
+            _log.warning(
+                "%s has no room for %d bytes (%s), so these rows will not be in shared memory",
+                *(self._path, stop - start, error.strerror),
+            )
+            return False
+        return True
+
+    def _punch(self, pages: Sequence[Range]) -> None:
+        if not self._can_spare([]):
+            return
+        self._has_holes = True
+        try:
+            for start, stop in pages:
+                with self._lock:
+                    self._backed.remove(start, stop)
+                for low in range(start, stop, _PUNCH_BYTES):
+                    self.memory.madvise(mmap.MADV_REMOVE, low, min(_PUNCH_BYTES, stop - low))
+        except OSError as error:
+            _log.warning("%s cannot give back its free pages: %s", self._path, error.strerror)
+
+    def _can_spare(self, taking: Sequence[Range]) -> bool:
+        """Whether the folder would still have its spare room."""
+        folder = os.fstatvfs(self._file)
+        left = folder.f_bavail * folder.f_frsize - sum(high - low for low, high in taking)
+        return left >= _SPARE_BYTES or not folder.f_blocks  # a tmpfs with no limit reports zeros
 
 
 def map_segment(folder: Path, name: str) -> mmap.mmap | None:
