@@ -36,8 +36,11 @@ class Case:
         assert list(handoff.token_ids) == self.expected.prompt
         return self
 
-    async def gather(self, window):
-        return window.gather(self.rows)
+    async def read(self, window):
+        return self.rows
+
+    def verify(self):
+        pass
 
     def agrees(self, steps):
         tokens, logprobs = zip(*steps, strict=True)
@@ -56,7 +59,7 @@ class Case:
         cache = language.new_cache()
         for start, stop in pairwise([0, *cuts, length]):
             window = spoil(self.checked.window(start, stop))
-            hidden = language.prefill(cache, window, window.gather(self.rows))
+            hidden = language.prefill(cache, window, language.place(window, self.rows))
         steps = []
         for index in range(length, length + len(self.expected.token_ids)):
             logprob, token = language.logits(hidden).log_softmax(-1).max(-1)
@@ -157,9 +160,9 @@ async def test_concurrent_requests_take_turns_chunk_by_chunk(qwen, files):
     engine, order = qwen.new_engine(chunk_tokens=8), []
     prefill = engine._language.prefill
 
-    def recording(cache, window, rows):
+    def recording(cache, window, inputs):
         order.append(window.start)
-        return prefill(cache, window, rows)
+        return prefill(cache, window, inputs)
 
     engine._language.prefill = recording
     results = await asyncio.gather(*(case.through(engine) for case in cases))

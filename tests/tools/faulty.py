@@ -37,19 +37,19 @@ class RebuildsThePrompt(TransformersEngine):
         keep[item.groups[0].timestamp_tokens.offset : item.runs[-1].stop] = False
         keep[item.runs[0].offset - 1] = True
         keep |= whole.media_mask
-        ids, mask, step = whole.token_ids[keep], whole.media_mask[keep], await rows.gather(whole)
+        ids, mask = whole.token_ids[keep], whole.media_mask[keep]
+        await rows.read(whole)
+        first = int(mask.argmax())
 
         def window(start, stop):
-            part = slice(start, stop)
+            low, high = max(start, first), min(stop, first + item.num_pads)
+            run = Placement(0, slice(low - first, high - first), slice(low - start, high - start))
             return replace(
                 checked.window(start, stop),
-                token_ids=ids[part],
-                media_mask=mask[part],
-                placements=(Placement(0, part, part),) * bool(mask[part].any()),
+                token_ids=ids[start:stop],
+                media_mask=mask[start:stop],
+                placements=(run,) if low < high else (),
             )
-
-        async def gather(window):
-            return step[:, keep][:, window.start : window.stop]
 
         rebuilt = Proxy(
             checked,
@@ -58,7 +58,7 @@ class RebuildsThePrompt(TransformersEngine):
             block_keys=lambda size: [],
             decode_positions=lambda start, stop: whole.positions[:, start:stop],
         )
-        async for token in super().generate(rebuilt, Proxy(rows, gather=gather), sampling):
+        async for token in super().generate(rebuilt, rows, sampling):
             yield token
 
 
@@ -84,16 +84,16 @@ class SharesADeepstackBuffer(TransformersEngine):
         super().__init__(backend)
         language, prefill = self._language, self._language.prefill
 
-        def with_the_buffer(cache, window, rows):
+        def with_the_buffer(cache, window, inputs):
             follows_a_hit, cache.has_run = window.start and not hasattr(cache, "has_run"), True
             if window.placements:
-                self.buffer = torch.tensor(rows[1:, window.media_mask])
+                self.buffer = inputs.deepstack
             if window.placements or not follows_a_hit:
-                return prefill(cache, window, rows)
+                return prefill(cache, window, inputs)
             size = len(window.token_ids)
             return language._forward(
                 cache,
-                language._embed(window.token_ids),
+                inputs.embeddings,
                 window.positions,
                 visual_pos_masks=torch.ones(1, size, dtype=torch.bool),
                 deepstack_visual_embeds=list(self.read(size)),

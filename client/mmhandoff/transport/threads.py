@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,6 +20,17 @@ async def run_to_end(work: Callable[[], T], interrupt: Callable[[], object] = la
         return await asyncio.shield(future)
     except asyncio.CancelledError:
         interrupt()
+        await outlast(future)
+        raise
+
+
+async def finish_or_drop(work: Future[T]) -> T:
+    """For another pool's work. If cancelled, drop it if it is still queued, or else wait for it."""
+    future = asyncio.wrap_future(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        work.cancel()
         await outlast(future)
         raise
 

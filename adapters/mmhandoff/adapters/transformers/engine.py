@@ -13,15 +13,15 @@ import torch
 
 from mmhandoff.adapters.interface import Backend, DeviceRowSource, RowSource, Step
 from mmhandoff.adapters.transformers.grammar import Grammar, index_tokens
-from mmhandoff.adapters.transformers.language import Cache, LanguageModel
+from mmhandoff.adapters.transformers.language import Cache, Inputs, LanguageModel
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
 from mmhandoff.adapters.transformers.sampler import Sampler
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
 from mmhandoff.core import features
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.sampling import Sampling
-from mmhandoff.core.tensor import Array
 from mmhandoff.core.window import Window
+from mmhandoff.transport.threads import finish_or_drop
 
 T = TypeVar("T")
 
@@ -63,9 +63,8 @@ class TransformersEngine:
         keys, cache, cached_tokens = await self._run(self._begin, checked)
         for start in range(cached_tokens, checked.num_tokens, self.chunk_tokens):
             window = checked.window(start, min(start + self.chunk_tokens, checked.num_tokens))
-            hidden = await self._run(
-                language.prefill, cache, window, await self._rows(rows, window)
-            )
+            inputs = await self._inputs(rows, window)
+            hidden = await self._run(language.prefill, cache, window, inputs)
 
         def first_step() -> Step:
             if keys:
@@ -82,12 +81,16 @@ class TransformersEngine:
             yield step
             step = await self._run(step_after, step.token_id, index)
 
-    async def _rows(self, source: RowSource, window: Window) -> Array | torch.Tensor:
-        if not (isinstance(source, DeviceRowSource) and source.is_on_device):
-            return await source.gather(window)
-        rows = await self._run(self._language.room_for_rows, window)
-        await source.copy_to(window, rows.data_ptr())
-        return rows
+    async def _inputs(self, source: RowSource, window: Window) -> Inputs:
+        if isinstance(source, DeviceRowSource) and source.is_on_device:
+            rows = await self._run(self._language.room_for_rows, window)
+            await source.copy_to(window, rows.data_ptr())
+            return await self._run(self._language.place, window, rows)
+        lent = await source.read(window)
+        placing = self._thread.submit(torch.inference_mode()(self._language.place), window, lent)
+        inputs = await finish_or_drop(placing)
+        source.verify()
+        return inputs
 
     def _begin(self, checked: CheckedHandoff) -> tuple[list[bytes], Cache, int]:
         keys = checked.block_keys(1) if self.prefix_reuse else []

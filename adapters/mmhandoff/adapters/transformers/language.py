@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
@@ -17,13 +19,21 @@ from mmhandoff.core.window import Window
 Cache = Any  # a transformers cache, which holds all of one request's state
 
 
+class Inputs(NamedTuple):
+    """A window's own copy of all that the model reads."""
+
+    embeddings: torch.Tensor  # [size, hidden_size]
+    deepstack: torch.Tensor  # [levels, media tokens, hidden_size]
+
+
 class LanguageModel:
     """It calls the text stack directly. The wrapper around that keeps one delta for everyone."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._model = model
         self._device, self._dtype = model.device, getattr(torch, checkpoint.identity.dtype)
-        self._row_shape = 1 + checkpoint.identity.deepstack_levels, checkpoint.identity.hidden_size
+        self._levels = checkpoint.identity.deepstack_levels
+        self._hidden_size = checkpoint.identity.hidden_size
         self._stack = getattr(model.model, checkpoint.family.language_module)
         end = model.generation_config.eos_token_id
         # Without a generation_config.json, as for Qwen3.5, only the tokenizer names a turn's end.
@@ -44,27 +54,37 @@ class LanguageModel:
         return [state for layer in cache.layers for state in (layer.keys, layer.values)]
 
     def room_for_rows(self, window: Window) -> torch.Tensor:
-        """`[media tokens, levels, hidden_size]`, on the device, and not yet filled."""
-        shape = (int(window.media_mask.sum()), *self._row_shape)
+        """`[media tokens, row width]`, on the device, and not yet filled."""
+        shape = int(window.media_mask.sum()), (1 + self._levels) * self._hidden_size
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
-    def prefill(self, cache: Cache, window: Window, rows: Array | torch.Tensor) -> torch.Tensor:
-        """The hidden state of the window's last prompt token.
+    def place(self, window: Window, rows: Sequence[Array] | torch.Tensor) -> Inputs:
+        """Copy each row to where the model reads it. Nothing of `rows` is kept or written to.
 
-        `rows` is from `window.gather`, or from `room_for_rows`.
+        `rows` is every item's whole tensor, or else from `room_for_rows`.
         """
+        counts = [each.rows.stop - each.rows.start for each in window.placements]
+        if isinstance(rows, torch.Tensor):
+            sources = list(rows.split(counts))
+        else:
+            sources = [_borrow(rows[each.item][each.rows]) for each in window.placements]
         embeddings = self._embed(window.token_ids)
+        deepstack = embeddings.new_empty(self._levels, sum(counts), self._hidden_size)
+        targets = deepstack.split(counts, dim=1)
+        for placement, source, target in zip(window.placements, sources, targets, strict=True):
+            levels = source.to(self._device).unflatten(1, (-1, self._hidden_size)).transpose(0, 1)
+            embeddings[placement.tokens] = levels[0]
+            target.copy_(levels[1:])
+        return Inputs(embeddings, deepstack)
+
+    def prefill(self, cache: Cache, window: Window, inputs: Inputs) -> torch.Tensor:
+        """The hidden state of the window's last prompt token."""
         deepstack = {}
-        if window.placements:
+        if inputs.deepstack.numel():
             mask = torch.from_numpy(window.media_mask).to(self._device)
-            if isinstance(rows, torch.Tensor):
-                main, *levels = rows.unbind(1)
-            else:
-                main, *levels = to_torch(rows).to(self._device)[:, mask]
-            embeddings[mask] = main
-            if levels:
-                deepstack = {"visual_pos_masks": mask[None], "deepstack_visual_embeds": levels}
-        hidden = self._forward(cache, embeddings, window.positions, **deepstack)
+            levels = list(inputs.deepstack)
+            deepstack = {"visual_pos_masks": mask[None], "deepstack_visual_embeds": levels}
+        hidden = self._forward(cache, inputs.embeddings, window.positions, **deepstack)
         return hidden[window.stop - window.start - 1]
 
     def decode(self, cache: Cache, token_id: int, positions: Array) -> torch.Tensor:
@@ -91,3 +111,11 @@ class LanguageModel:
         )
         hidden: torch.Tensor = output.last_hidden_state[0]
         return hidden
+
+
+def _borrow(rows: Array) -> torch.Tensor:
+    """A view, only to be read. Torch has no read-only tensors, and warns of a read-only array."""
+    data = rows.view(np.uint8)
+    described = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+    writable = np.asarray(SimpleNamespace(__array_interface__=described, owner=rows))
+    return to_torch(writable.view(rows.dtype))
