@@ -90,10 +90,10 @@ class Patches(Processing):
     def resize_frame(self, frame: torch.Tensor, grid: Grid) -> torch.Tensor:
         height, width = self.resized(grid)
         size, resample = SizeDict(height=height, width=width), self._settings["resample"]
-        frame = TorchvisionBackend.resize(
+        resized: torch.Tensor = TorchvisionBackend.resize(
             self._resizer, self._in_fastest_order(frame), size, resample
         )
-        return frame
+        return resized
 
     def for_tower(self, resized: torch.Tensor) -> torch.Tensor:
         is_video = "pixel_values_videos" in self._resizer.model_input_names
