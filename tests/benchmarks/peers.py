@@ -67,7 +67,7 @@ class Peers(ExitStack):
         target = self._buffer(len(source), 0).view(source.dtype).reshape(source.shape)
         began = time.monotonic()
         for first in range(0, len(source), cells):
-            store_rows(source[first : first + cells], target, first)
+            store_rows(source[first : first + cells], target[first : first + cells], first)
         return [bytes_of(target)], time.monotonic() - began
 
     def _buffer(self, num_rows, index):

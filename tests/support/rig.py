@@ -8,10 +8,10 @@ TRANSPORTS = ["shared_memory", "nixl", "bulk_socket", "grpc"]
 
 
 class Rig:
-    def __init__(self, folder, width=512, dtype="bfloat16"):
+    def __init__(self, folder, width=512, dtype="bfloat16", encoder=synthetic.Encoder):
         self.folder = synthetic.install(folder, width, dtype)
         backend = Backend(name="", folder=folder, limits=Limits(), chunk_tokens=64)
-        self.encoder, self.engine = synthetic.Encoder(backend), synthetic.Engine(backend)
+        self.encoder, self.engine = encoder(backend), synthetic.Engine(backend)
 
     def here(self, transport="auto", prefill=(), **encoder):
         if transport == "nixl":

@@ -156,6 +156,7 @@ async def held_bytes(client):
 
 async def until_nothing_is_held(client):
     async def is_empty():
-        return await held_bytes(client) == 0
+        info = await client.encoder_info()
+        return info.held_bytes == info.pixel_bytes == info.upload_bytes == 0
 
     await eventually(is_empty)

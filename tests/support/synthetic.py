@@ -32,6 +32,7 @@ def install(folder, width, dtype="bfloat16"):
     (metadata / "METADATA").write_text("Name: synthetic\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text(
         f"[mmhandoff.encoders]\nsynthetic = {__name__}:Encoder\n"
+        "pieces = tests.support.pieces:Encoder\n"
         f"[mmhandoff.engines]\nsynthetic = {__name__}:Engine\n"
     )
     return folder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import aiohttp
 from yarl import URL
@@ -17,21 +17,30 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 
 async def download(
-    url: str, allowed_hosts: Sequence[str], *, max_bytes: int, timeout: float
+    url: str,
+    allowed_hosts: Sequence[str],
+    *,
+    max_bytes: int,
+    timeout: float,
+    spend: Callable[[int], None] = lambda num_bytes: None,
 ) -> bytes:
     """Return the body at `url`. `timeout` is in seconds, for all redirects and the body together.
 
     An allowed host is `host`, for any port, or `host:port`. Messages name only the host, since
     the rest of a URL may hold a secret. For the same reason no library error is chained.
+
+    `spend` is told of more bytes before they are kept, and may refuse them by raising.
     """
     target = _checked(url, None, allowed_hosts)
     try:
-        return await asyncio.wait_for(_follow(target, allowed_hosts, max_bytes), timeout)
+        return await asyncio.wait_for(_follow(target, allowed_hosts, max_bytes, spend), timeout)
     except asyncio.TimeoutError:
         raise _failed(target, f"it took more than {timeout:g} s") from None
 
 
-async def _follow(target: URL, allowed_hosts: Sequence[str], max_bytes: int) -> bytes:
+async def _follow(
+    target: URL, allowed_hosts: Sequence[str], max_bytes: int, spend: Callable[[int], None]
+) -> bytes:
     async with aiohttp.ClientSession(
         trust_env=False,
         timeout=aiohttp.ClientTimeout(),  # The caller's deadline is the only one.
@@ -42,7 +51,7 @@ async def _follow(target: URL, allowed_hosts: Sequence[str], max_bytes: int) -> 
             try:
                 async with session.get(target, allow_redirects=False) as response:
                     if response.status == 200:
-                        return await _read(response, target, max_bytes)
+                        return await _read(response, target, max_bytes, spend)
                     location = response.headers.get("Location")
                     if response.status not in _REDIRECTS or not location:
                         raise _failed(target, f"the server answered HTTP {response.status}")
@@ -52,14 +61,22 @@ async def _follow(target: URL, allowed_hosts: Sequence[str], max_bytes: int) -> 
     raise _failed(target, f"it was redirected more than {_MAX_REDIRECTS} times")
 
 
-async def _read(response: aiohttp.ClientResponse, target: URL, max_bytes: int) -> bytes:
+async def _read(
+    response: aiohttp.ClientResponse, target: URL, max_bytes: int, spend: Callable[[int], None]
+) -> bytes:
+    spent = 0
+
     def check(num_bytes: int) -> None:
+        nonlocal spent
         if num_bytes > max_bytes:
             raise LimitExceededError(
                 "limit.media_bytes",
                 f"the download from {_host(target)} has at least {num_bytes} bytes, "
                 f"but max_media_bytes leaves room for {max_bytes}",
             )
+        if num_bytes > spent:
+            spend(num_bytes - spent)
+            spent = num_bytes
 
     check(response.content_length or 0)
     body = io.BytesIO()  # It hands its buffer over at the end, where a join would copy.

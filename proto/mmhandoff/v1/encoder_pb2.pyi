@@ -45,10 +45,16 @@ class EncoderServiceInfoResponse(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     HELD_BYTES_FIELD_NUMBER: _builtins.int
     CACHED_BYTES_FIELD_NUMBER: _builtins.int
+    PIXEL_BYTES_FIELD_NUMBER: _builtins.int
+    UPLOAD_BYTES_FIELD_NUMBER: _builtins.int
     held_bytes: _builtins.int
     """Bytes of rows that are reserved, leased or pinned at this moment."""
     cached_bytes: _builtins.int
     """Bytes of rows that only the cache holds. They give way to new work."""
+    pixel_bytes: _builtins.int
+    """Bytes set aside for decoding, and for pixels that the vision tower has not yet used."""
+    upload_bytes: _builtins.int
+    """Bytes set aside for files that are arriving, or are still to be decoded."""
     @_builtins.property
     def info(self) -> _info_pb2.ServiceInfo: ...
     def __init__(
@@ -57,10 +63,12 @@ class EncoderServiceInfoResponse(_message.Message):
         info: _info_pb2.ServiceInfo | None = ...,
         held_bytes: _builtins.int = ...,
         cached_bytes: _builtins.int = ...,
+        pixel_bytes: _builtins.int = ...,
+        upload_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "held_bytes", b"held_bytes", "info", b"info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "held_bytes", b"held_bytes", "info", b"info", "pixel_bytes", b"pixel_bytes", "upload_bytes", b"upload_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -80,7 +88,7 @@ class EncodeRequest(_message.Message):
     """
     return_early: _builtins.bool
     """On the first message: return once the layout is known and every byte is reserved, while the
-    vision tower works on. A later failure then reaches the reader, from Fetch.
+    media is decoded and encoded. A later failure then reaches the reader, from Fetch.
     """
     encode_id: _builtins.str
     """On the first message: a random secret by which Release can name this call. A caller that gives

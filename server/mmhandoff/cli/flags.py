@@ -44,7 +44,11 @@ HELP = {
     "shared_memory": "Let readers on this host map the rows.",
     "bulk_listen": "HOST:PORT for the bulk socket, which is not encrypted.",
     "allow_media_host": "HOST or HOST:PORT from which media URLs may be fetched. Repeatable.",
-    "media_timeout": "Seconds allowed for one download, or for a pause in an upload.",
+    "media_timeout": "Seconds allowed for one download, or for each MiB of an upload.",
+    "decode_threads": "Threads that decode and resize. 0 is one a core, from 2 to 8.",
+    "batch_patches": "The most patches in a batch of the vision tower. 0 leaves it to the engine.",
+    "max_pixel_bytes": "Memory for decoding, and for pixels that wait for the tower.",
+    "max_upload_bytes": "Memory for the files of all requests, uploaded or downloaded.",
     "chunk_tokens": "Prompt tokens per step.",
     "prefix_cache_bytes": "Memory for reusing prefixes. 0 turns reuse off.",
     "transport": "Use this transport and no other.",
@@ -53,7 +57,7 @@ HELP = {
     "compatible_digest": "A digest to accept in place of this model's own. Repeatable.",
     "max_media_bytes": "All the media of one request.",
     "max_image_pixels": "One image or frame, before or after resizing.",
-    "max_video_pixels": "One video's sampled frames, before or after resizing.",
+    "max_video_pixels": "One video's sampled frames, as sent or after resizing.",
     "max_frames": "Frames sampled from one video.",
     "max_items": "Images and videos in one prompt.",
     "max_prompt_tokens": "The expanded prompt. The model's context also bounds it.",
@@ -68,6 +72,8 @@ _MAY_BE_ZERO = (
     "cache_bytes",
     "inline_bytes",
     "prefix_cache_bytes",
+    "decode_threads",
+    "batch_patches",
 )
 _REPEATABLE = tuple[str, ...]
 

@@ -47,6 +47,10 @@ class EncoderSettings(ServiceSettings):
     bulk_listen: str | None = None
     allow_media_host: tuple[str, ...] = ()
     media_timeout: float = 60.0
+    decode_threads: int = 0
+    batch_patches: int = 0
+    max_pixel_bytes: int = 2 << 30
+    max_upload_bytes: int = 8 << 30
 
 
 @dataclass(frozen=True, kw_only=True)

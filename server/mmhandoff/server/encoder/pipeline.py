@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import cast
 
 from mmhandoff.adapters.interface import (
-    Encoder,
     Expansion,
     Media,
     Options,
@@ -20,52 +20,91 @@ from mmhandoff.adapters.interface import (
     TemplateInputs,
     Turn,
 )
+from mmhandoff.core import wire
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     InternalError,
     InvalidHandoffError,
     InvalidRequestError,
-    MMHandoffError,
+    LeaseLostError,
+    LimitExceededError,
 )
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.keys import digest
-from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.tensor import Lease, TensorHandle, bytes_of
-from mmhandoff.media import download
+from mmhandoff.rpc.offload import off_loop
 from mmhandoff.server.admission import max_prompt_tokens, require_fit
 from mmhandoff.server.encoder import pruning
-from mmhandoff.server.encoder.item import EncodedItem, EncoderContext
-from mmhandoff.server.encoder.request import Conversation, MediaPart, sampled_video
-from mmhandoff.server.encoder.store import Store, new_lease_id
+from mmhandoff.server.encoder.failures import is_misprediction, mispredicted, naming
+from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, Source, State
+from mmhandoff.server.encoder.request import Conversation, MediaPart
+from mmhandoff.server.encoder.store import Holding, Store, new_lease_id
+from mmhandoff.server.encoder.uploads import Stream, Uploads
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.server.telemetry import Stopwatch
-from mmhandoff.v1 import chat_pb2, tensor_pb2
+from mmhandoff.v1 import encoder_pb2, handoff_pb2, tensor_pb2
 
-T = TypeVar("T")
+_BYTES_PER_TOKEN = 32  # of an id and its positions, to judge how long the rules will take
 
 
-class _Job(NamedTuple):
-    part: MediaPart
-    key: bytes
-    make: Callable[[], EncodedItem]
+@dataclass
+class _Request:
+    conversation: Conversation
+    first: encoder_pb2.EncodeRequest
+    watch: Stopwatch
+    holding: Holding
+    sources: list[Source] = field(default_factory=list)
+    making: list[asyncio.Task[None]] = field(default_factory=list)  # these hold its files
+
+    @property
+    def items(self) -> list[EncodedItem]:
+        return [self.holding.items[source.key] for source in self.sources]
 
 
 @dataclass(frozen=True)
 class Pipeline:
     settings: EncoderSettings
-    backend: Encoder
     context: EncoderContext
     store: Store
+    uploads: Uploads
+    layout_threads: Executor
     address: str
     locate: Callable[[EncodedItem], list[tensor_pb2.Location]]
 
     @property
     def max_tokens(self) -> int:
-        return max_prompt_tokens(self.settings.limits, self.backend.context_tokens)
+        return max_prompt_tokens(self.settings.limits, self.context.backend.context_tokens)
 
-    def options_for(self, conversation: Conversation) -> Mapping[str, Options]:
-        """Refuses what can be refused before any media is uploaded."""
-        model = self.backend.model
+    async def run(
+        self,
+        conversation: Conversation,
+        first: encoder_pb2.EncodeRequest,
+        stream: Stream,
+        watch: Stopwatch,
+    ) -> handoff_pb2.Handoff:
+        options = self._options_for(conversation)
+        request = _Request(conversation, first, watch, Holding(self.store))
+        share = await self.uploads.reserve(conversation.media)
+        try:
+            with closing(request.holding):
+                for media in await self.uploads.receive(conversation.media, stream, share, watch):
+                    request.sources.append(await self._source(media, options, conversation))
+                for _ in request.sources:  # each file can contradict its headers once
+                    try:
+                        return await self._encode(request)
+                    except LeaseLostError as error:
+                        if not is_misprediction(error):
+                            raise
+                return await self._encode(request)
+        finally:
+            if making := [task for task in request.making if not task.done()]:
+                done = asyncio.gather(*making, return_exceptions=True)
+                done.add_done_callback(lambda _: share.release())
+            else:
+                share.release()
+
+    def _options_for(self, conversation: Conversation) -> Mapping[str, Options]:
+        model = self.context.backend.model
         if conversation.pruning_rate and model.position_scheme != "mrope":
             raise InvalidRequestError(
                 "pruning.unsupported",
@@ -73,88 +112,72 @@ class Pipeline:
                 "video_pruning_rate",
             )
         modalities = {part.modality for part in conversation.media}
-        return self.backend.options_for(conversation.options, modalities)
+        return self.context.backend.options_for(conversation.options, modalities)
 
-    async def run(
-        self,
-        conversation: Conversation,
-        options: Mapping[str, Options],
-        uploads: list[bytearray],
-        early: bool,
-        watch: Stopwatch,
-    ) -> Handoff:
-        with ExitStack() as holds:
-            jobs = await self._jobs(conversation, options, uploads, watch)
-            items = await self._prepare(jobs, holds)
-            if self.store.forget_if_in_the_way(items):
-                holds.close()
-                items = await self._prepare(jobs, holds)
-            del jobs  # and with them the media's bytes
-            watch.lap("process")
-            layout = await self._lay_out(conversation, items)
-            watch.lap("layout")
-            await self.store.start(items)
-            watch.lap("reserve")
+    async def _source(
+        self, media: Media, options: Mapping[str, Options], conversation: Conversation
+    ) -> Source:
+        """The key stands for everything on which an item's rows and expansion depend."""
+        own, model = options[media.modality], self.context.backend.model
+        rate = conversation.pruning_rate if media.modality == "video" else 0.0
+        facts = ["item", media.modality, own, rate, model.facts(), conversation.cache_salt]
+        data: bytes | bytearray | memoryview
+        if isinstance(content := media.content, SampledVideo):
+            facts.append(vars(content) | {"frames": content.frames.shape})
+            data = bytes_of(content.frames)
+        else:
+            data = content
+        return Source(await off_loop(len(data), digest, facts, data), media, own, rate)
 
-            # A round trip would cost more than carrying so few rows in the handoff.
-            inline = sum(item.handle.num_bytes for item in items) <= self.settings.inline_bytes
-            for part, item in zip(conversation.media, items, strict=True):
-                # A pruned video's layout depends on its rows.
-                needs_rows = not early or item.pruning_rate or inline
-                await _for_part(part, item.whole() if needs_rows else item.placed())
-            watch.lap("vision")
-            handoff = self._complete(layout, items, inline, conversation.cache_salt)
-            self._check(handoff)
-            for described, item in zip(handoff.items, items, strict=True):
-                item.has_passed_rules = True
-                if isinstance(described.rows.source, Lease):
-                    self.store.grant(described.rows.source.id, item)
-            watch.lap("layout")
-            return handoff
+    async def _encode(self, request: _Request) -> handoff_pb2.Handoff:
+        watch, whole_items = request.watch, self.context.whole_items
+        is_new = not all(self.store.has(source.key) for source in request.sources)
+        async with whole_items.turn() if whole_items and is_new else nullcontext():
+            await self._plan(request)
+        watch.lap("process")
+        expansions = [item.expansion for item in request.items]
+        layout = await self._lay_out(request)
+        watch.lap("layout")
+        await request.holding.reserve()
+        await self._all_reach(request, lambda _: State.ENCODING)
+        watch.lap("reserve")
+        items = request.items
+        if expansions != [item.expansion for item in items]:  # one was made again meanwhile
+            raise mispredicted()
+        if jobs := [item.job for item in request.holding.items.values() if item.job]:
+            self.context.scheduler.submit(jobs)
 
-    async def _jobs(
-        self,
-        conversation: Conversation,
-        options: Mapping[str, Options],
-        uploads: list[bytearray],
-        watch: Stopwatch,
-    ) -> list[_Job]:
-        jobs, salt = [], conversation.cache_salt
-        download_bytes = self.settings.limits.max_media_bytes - sum(map(len, uploads))
-        for part in conversation.media:
-            media = Media(part.modality, data := uploads.pop(0))
-            if isinstance(part.wire, chat_pb2.SampledFrames):
-                media = Media(part.modality, sampled_video(part.wire, data))
-            elif part.wire.HasField("url"):
-                watch.lap("process")
-                fetched = await _for_part(part, self._download(part.wire.url, download_bytes))
-                watch.lap("download")
-                download_bytes -= len(fetched)
-                media = Media(part.modality, fetched)
-            own = options[part.modality]
-            rate = conversation.pruning_rate if part.modality == "video" else 0.0
-            key = await asyncio.to_thread(_content_key, media, own, rate, self.backend.model, salt)
-            prepare = partial(self.backend.prepare, media, own)
-            jobs.append(_Job(part, key, partial(EncodedItem, key, prepare, rate, self.context)))
-        return jobs
+        # A round trip would cost more than carrying so few rows in the handoff.
+        inline = sum(item.handle.num_bytes for item in items) <= self.settings.inline_bytes
+        # An SDK encodes again only once, so no other file of this request may fail it then.
+        is_retry = any(item.key in self.context.mispredicted for item in items)
+        early = request.first.return_early and not inline and not is_retry
+        # A pruned video's layout depends on its rows.
+        await self._all_reach(
+            request, lambda item: State.ENCODING if early and not item.pruning_rate else State.WHOLE
+        )
+        watch.lap("vision")
+        handoff = await self._hand_off(request, layout, inline)
+        watch.lap("layout")
+        return handoff
 
-    async def _prepare(self, jobs: Sequence[_Job], holds: ExitStack) -> list[EncodedItem]:
-        items, num_rows = [], 0
-        for part, key, make in jobs:
-            self.context.metrics.items.labels("hit" if self.store.has(key) else "miss").inc()
-            item = holds.enter_context(self.store.holding(self.store.find(key, make)))
-            items.append(item)
-            await _for_part(part, item.prepared())
+    async def _plan(self, request: _Request) -> None:
+        def make(source: Source) -> EncodedItem:
+            request.making.append((item := EncodedItem(source, self.context)).task)
+            return item
+
+        num_rows = 0
+        for part, source in zip(request.conversation.media, request.sources, strict=True):
+            self.context.metrics.items.labels("hit" if self.store.has(source.key) else "miss").inc()
+            item = request.holding.find(source.key, partial(make, source))
+            with naming(part.origin):
+                await item.reaches(State.PLANNED)
             what = f"bytes of {part.field}'s rows"
             self.settings.limits.enforce("tensor_bytes", item.handle.num_bytes, what)
-            require_fit(num_rows := num_rows + self._num_kept(item), self.max_tokens, "at least ")
-        return items
+            self._require_fit(request, num_rows := num_rows + _num_kept(item), "at least ")
 
-    async def _download(self, url: str, max_bytes: int) -> bytes:
-        hosts, seconds = self.settings.allow_media_host, self.settings.media_timeout
-        return await download(url, hosts, max_bytes=max_bytes, timeout=seconds)
-
-    async def _lay_out(self, conversation: Conversation, items: Sequence[EncodedItem]) -> Handoff:
+    async def _lay_out(self, request: _Request) -> Handoff:
+        conversation, items, backend = request.conversation, request.items, self.context.backend
         expansions = (item.expansion for item in items)
 
         def expand(part: str | MediaPart) -> str | Expansion:
@@ -164,66 +187,66 @@ class Pipeline:
             Turn(role, content if isinstance(content, str) else tuple(map(expand, content)), extras)
             for role, content, extras in conversation.turns
         ]
-        lay_out = partial(self.backend.lay_out, turns)
+        lay_out = partial(backend.lay_out, turns)
         if conversation.inputs != TemplateInputs():  # only a back end that declares so gets here
-            whole = cast(RendersWholeChats, self.backend)
+            whole = cast(RendersWholeChats, backend)
             lay_out = partial(whole.lay_out_chat, turns, conversation.inputs)
-        loop = asyncio.get_running_loop()
-        layout = await loop.run_in_executor(self.context.media_thread, lay_out)
-        num_dropped = sum(item.num_pads for item in layout.items) - sum(map(self._num_kept, items))
-        require_fit(len(layout.token_ids) - num_dropped, self.max_tokens)
+        layout = await asyncio.get_running_loop().run_in_executor(self.layout_threads, lay_out)
+        num_dropped = sum(item.num_pads for item in layout.items) - sum(map(_num_kept, items))
+        self._require_fit(request, len(layout.token_ids) - num_dropped)
         return layout
 
-    def _num_kept(self, item: EncodedItem) -> int:
-        grid = item.expansion.grid
-        num_rows = grid.t * grid.cells_per_step(self.backend.model.format.spatial_merge_size)
-        return pruning.num_kept(num_rows, grid.t, item.pruning_rate)
+    def _require_fit(self, request: _Request, num_tokens: int, qualifier: str = "") -> None:
+        try:
+            require_fit(num_tokens, self.max_tokens, qualifier)
+        except LimitExceededError as error:
+            if all(part.modality != "video" for part in request.conversation.media):
+                raise
+            hint = "for fewer frames, give a lower fps or num_frames in mm_processor_kwargs"
+            raise LimitExceededError(error.rule, f"{error.message}; {hint}", error.field) from None
 
-    def _complete(
-        self, layout: Handoff, items: Sequence[EncodedItem], inline: bool, salt: str
-    ) -> Handoff:
-        layout = pruning.prune(layout, [item.mask for item in items])
-        described = (
-            replace(entry, content_key=item.key, rows=self._handle(item, inline))
-            for entry, item in zip(layout.items, items, strict=True)
-        )
-        return replace(layout, items=tuple(described), cache_salt=salt)
+    async def _all_reach(self, request: _Request, state: Callable[[EncodedItem], State]) -> None:
+        for part, item in zip(request.conversation.media, request.items, strict=True):
+            with naming(part.origin):
+                await item.reaches(state(item))
 
-    def _handle(self, item: EncodedItem, is_inline: bool) -> TensorHandle:
-        if is_inline:
-            return TensorHandle.inline(item.rows)
+    async def _hand_off(
+        self, request: _Request, layout: Handoff, inline: bool
+    ) -> handoff_pb2.Handoff:
+        items, conversation = request.items, request.conversation
+        handles = [TensorHandle.inline(i.rows) if inline else self._leased(i) for i in items]
+
+        def complete() -> handoff_pb2.Handoff:
+            pruned = pruning.prune(layout, [item.mask for item in items])
+            described = (
+                replace(entry, content_key=item.key, rows=handle)
+                for entry, item, handle in zip(pruned.items, items, handles, strict=True)
+            )
+            handoff = replace(pruned, items=tuple(described), cache_salt=conversation.cache_salt)
+            try:
+                check(handoff, model=self.context.backend.model, limits=self.settings.limits)
+            except InvalidHandoffError as error:
+                message = f"the encoder's back end made an invalid handoff: {error.message}"
+                raise InternalError(error.rule, message, error.field) from None
+            return wire.to_proto(handoff)
+
+        message = await off_loop(len(layout.token_ids) * _BYTES_PER_TOKEN, complete)
+        for part, item, handle in zip(conversation.media, items, handles, strict=True):
+            item.has_passed_rules = True
+            if isinstance(handle.source, Lease):
+                self.store.grant(handle.source.id, item, part.origin, request.first.encode_id)
+        return message
+
+    def _leased(self, item: EncodedItem) -> TensorHandle:
         lease = Lease(
             new_lease_id(),
             self.address,
             expires_at=time.time() + self.store.lease_seconds,
             locations=tuple(location.SerializeToString() for location in self.locate(item)),
-            pending=not item.is_whole,
+            pending=item.state is not State.WHOLE,
         )
         return replace(item.handle, source=lease)
 
-    def _check(self, handoff: Handoff) -> None:
-        try:
-            check(handoff, model=self.backend.model, limits=self.settings.limits)
-        except InvalidHandoffError as error:
-            message = f"the encoder's back end made an invalid handoff: {error.message}"
-            raise InternalError(error.rule, message, error.field) from None
 
-
-async def _for_part(part: MediaPart, work: Awaitable[T]) -> T:
-    try:
-        return await work
-    except MMHandoffError as error:
-        message = f"{part.field} ({part.modality}): {error.message}"
-        raise type(error)(error.rule, message, part.field) from None
-
-
-def _content_key(
-    media: Media, options: Options, pruning_rate: float, model: ModelIdentity, cache_salt: str
-) -> bytes:
-    """It stands for everything on which an item's rows and expansion depend."""
-    facts = ["item", media.modality, options, pruning_rate, model.facts(), cache_salt]
-    content = media.content
-    if isinstance(content, SampledVideo):
-        timing = vars(content) | {"frames": content.frames.shape}
-        return digest([*facts, timing], bytes_of(content.frames))
-    return digest(facts, content)
+def _num_kept(item: EncodedItem) -> int:
+    return pruning.num_kept(item.unpruned.shape[0], item.expansion.grid.t, item.pruning_rate)

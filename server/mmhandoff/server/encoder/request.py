@@ -1,21 +1,20 @@
-"""From an Encode stream to a conversation with its media. Limits come before the bytes do."""
+"""From a `Chat` message to a conversation, within every limit that needs no media."""
 
 from __future__ import annotations
 
-import asyncio
 import math
-from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from mmhandoff.adapters.interface import Options, SampledVideo, TemplateInputs
-from mmhandoff.core.errors import DeadlineExceededError, InvalidRequestError
+from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.server.admission import require_fit
 from mmhandoff.server.encoder import template_inputs
-from mmhandoff.v1 import chat_pb2, encoder_pb2
+from mmhandoff.server.encoder.failures import Origin
+from mmhandoff.v1 import chat_pb2
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # No token of a supported vocabulary is longer, so more text than this cannot fit the limit.
@@ -29,6 +28,15 @@ class MediaPart:
     field: str  # where it stands in the request, as the caller wrote it
     modality: str
     wire: chat_pb2.MediaFile | chat_pb2.SampledFrames
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.field, self.modality)
+
+    @property
+    def url(self) -> str | None:
+        wire = self.wire
+        return wire.url if isinstance(wire, chat_pb2.MediaFile) and wire.HasField("url") else None
 
     @property
     def upload_bytes(self) -> int:
@@ -49,10 +57,10 @@ class Conversation:
 
 def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversation:
     if not chat.messages:
-        raise _invalid("messages", "is empty")
+        raise invalid("messages", "is empty")
     if not 0 <= chat.video_pruning_rate < 1:
         problem = f"is {chat.video_pruning_rate} but must be at least 0 and below 1"
-        raise _invalid("video_pruning_rate", problem)
+        raise invalid("video_pruning_rate", problem)
     # First, so that JSON which cannot fit is never parsed.
     characters = sum(map(_characters, chat.messages)) + len(chat.tools_json)
     characters += len(chat.template_arguments_json)
@@ -63,10 +71,10 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
     for index, message in enumerate(chat.messages):
         at = f"messages[{index}]"
         if message.role not in _ROLES:
-            raise _invalid(f"{at}.role", f"is {message.role!r}, not one of {', '.join(_ROLES)}")
+            raise invalid(f"{at}.role", f"is {message.role!r}, not one of {', '.join(_ROLES)}")
         parts = [_part(part, f"{at}.content[{n}]") for n, part in enumerate(message.parts)]
         if parts and message.HasField("text"):
-            raise _invalid(at, "has both text and parts")
+            raise invalid(at, "has both text and parts")
         extras = template_inputs.of_message(message, at)
         turns.append((_ROLES[message.role], parts or message.text, extras))
         media += [part for part in parts if isinstance(part, MediaPart)]
@@ -97,38 +105,7 @@ def _part(part: chat_pb2.Part, field: str) -> str | MediaPart:
     return MediaPart(field, "image" if kind == "image" else "video", getattr(part, kind))
 
 
-async def read_uploads(
-    parts: Sequence[MediaPart],
-    stream: AsyncIterator[encoder_pb2.EncodeRequest],
-    idle_seconds: float,
-) -> list[bytearray]:
-    """One per part. Memory is spent as bytes arrive, not as they are announced."""
-
-    async def next_message() -> encoder_pb2.EncodeRequest | None:
-        try:
-            return await asyncio.wait_for(anext(stream, None), idle_seconds)
-        except asyncio.TimeoutError:
-            message = f"nothing of the upload came for {idle_seconds} s"
-            raise DeadlineExceededError("request.upload_stalled", message) from None
-
-    announced = sum(part.upload_bytes for part in parts)
-    uploads, rest = [], b""
-    for part in parts:
-        upload = bytearray()
-        while (missing := part.upload_bytes - len(upload)) > 0:
-            if not rest:
-                if (message := await next_message()) is None:
-                    raise _invalid(part.field, f"lacks {missing} of its {part.upload_bytes} bytes")
-                rest = message.data
-            upload += rest[:missing]
-            rest = rest[missing:]
-        uploads.append(upload)
-    if rest or await next_message() is not None:
-        raise _invalid("the stream", f"goes on past the {announced} bytes that were announced")
-    return uploads
-
-
-def _invalid(field: str, problem: str) -> InvalidRequestError:
+def invalid(field: str, problem: str) -> InvalidRequestError:
     return InvalidRequestError("request.invalid", f"{field} {problem}", field)
 
 

@@ -1,43 +1,39 @@
-"""`mmhandoff.v1.EncoderService`, and the transports that it offers."""
+"""`mmhandoff.v1.EncoderService`."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 
-from mmhandoff.adapters.interface import Encoder, RendersWholeChats
-from mmhandoff.core import features, wire
+from mmhandoff.adapters.interface import Encoder, PlansItems, RendersWholeChats
+from mmhandoff.core import features
 from mmhandoff.core.errors import CallCancelledError, InvalidHandoffError, InvalidRequestError
-from mmhandoff.rpc.address import join_address, socket_path, split_address
 from mmhandoff.server.admission import Admission, require_features, service_info
-from mmhandoff.server.encoder.item import EncodedItem, EncoderContext
+from mmhandoff.server.encoder.failures import naming
+from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, State
 from mmhandoff.server.encoder.pipeline import Pipeline
-from mmhandoff.server.encoder.request import read_chat, read_uploads
-from mmhandoff.server.encoder.store import Store
+from mmhandoff.server.encoder.request import read_chat
+from mmhandoff.server.encoder.scheduler import Scheduler
+from mmhandoff.server.encoder.senders import open_senders
+from mmhandoff.server.encoder.store import Leased, Store
+from mmhandoff.server.encoder.uploads import Uploads
+from mmhandoff.server.encoder.whole_items import WholeItems
 from mmhandoff.server.host import Stop, serving
-from mmhandoff.server.listening import bind, listen_on
+from mmhandoff.server.listening import bind
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport import cuda_ipc, grpc_stream, shared_memory
 from mmhandoff.transport.arena import Arena
-from mmhandoff.transport.bulk_socket import BulkSender
-from mmhandoff.transport.cuda_ipc import CudaIpcSender
-from mmhandoff.transport.gpu import Gpu, ordinal_of
-from mmhandoff.transport.grpc_stream import GrpcSender
 from mmhandoff.transport.interface import Outgoing, Sender
-from mmhandoff.transport.nixl import NixlSender, starting_nixl
-from mmhandoff.transport.segment import Segment, reclaim
-from mmhandoff.transport.shared_memory import SharedMemorySender
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
 _IN_PLACE = (cuda_ipc.NAME, shared_memory.NAME)
 _MAX_ID = 128
-
-_log = logging.getLogger("mmhandoff.server")
+_LAYOUT_THREADS = 4  # so that a long prompt does not hold up short ones
 
 
 @asynccontextmanager
@@ -48,7 +44,7 @@ async def serve(
     server, address = bind(settings)
     advertised = settings.advertise or address
     with ExitStack() as resources:
-        arena, senders = _open_senders(settings, advertised, resources)
+        arena, senders = open_senders(settings, advertised, resources)
         service = EncoderService(settings, backend, arena, senders, advertised)
         async with serving(server, service, settings, stop or Stop()):
             yield address
@@ -71,25 +67,28 @@ class EncoderService:
         self.admission = Admission(settings.max_requests)
         self.metrics = metrics = Metrics()
         metrics.gauge("held_bytes", "Rows reserved, leased or pinned.", lambda: store.held_bytes)
-        metrics.gauge("cached_bytes", "Rows that only the cache holds.", lambda: store.cached_bytes)
+        metrics.gauge("cached_bytes", "Rows that only the cache holds.", lambda: arena.cached_bytes)
         metrics.gauge("leases", "Leases that have not ended.", lambda: store.num_leases)
         metrics.queue_depth.labels("memory").set_function(lambda: arena.num_waiting)
         self._limits = settings.limits
         self._wanted: dict[object, str] = {}  # the id of each Encode call in progress
-        context = EncoderContext(
-            backend.model,
-            arena,
-            ThreadPoolExecutor(1, thread_name_prefix="media"),
-            ThreadPoolExecutor(1, thread_name_prefix="tower"),
-            metrics,
+        context, layout_threads = _start_threads(settings, backend, arena, metrics)
+        self._context, self._uploads = context, Uploads(settings)
+        uploads = self._uploads.budget
+        metrics.gauge("pixel_bytes", "Set aside for pixels.", lambda: context.pixel_bytes)
+        metrics.gauge("upload_bytes", "Set aside for files.", lambda: uploads.used_bytes)
+        metrics.queue_depth.labels("upload").set_function(lambda: uploads.num_waiting)
+        self._pipeline = Pipeline(
+            settings, context, store, self._uploads, layout_threads, address, self._hints
         )
-        self._pipeline = Pipeline(settings, backend, context, self._store, address, self._hints)
         self._info = service_info(
             settings,
             backend.model,
             list(self._senders),
             features.OF_ENCODERS if isinstance(backend, RendersWholeChats) else (),
             max_prompt_tokens=self._pipeline.max_tokens,
+            max_pixel_bytes=settings.max_pixel_bytes,
+            max_upload_bytes=settings.max_upload_bytes,
         )
 
     def is_idle(self) -> bool:
@@ -99,7 +98,9 @@ class EncoderService:
         return encoder_pb2.EncoderServiceInfoResponse(
             info=self._info,
             held_bytes=self._store.held_bytes,
-            cached_bytes=self._store.cached_bytes,
+            cached_bytes=self._store.arena.cached_bytes,
+            pixel_bytes=self._context.pixel_bytes,
+            upload_bytes=self._uploads.budget.used_bytes,
         )
 
     async def encode(
@@ -113,16 +114,10 @@ class EncoderService:
             required = [*first.chat.required_features, *features.of_chat(first.chat)]
             require_features(required, self._info)
             conversation = read_chat(first.chat, self._limits, pipeline.max_tokens)
-            options = pipeline.options_for(conversation)
-            uploads = await read_uploads(
-                conversation.media, stream, pipeline.settings.media_timeout
-            )
-            watch.lap("upload")
-            handoff = await pipeline.run(conversation, options, uploads, first.return_early, watch)
-            self._store.label((lease.id for lease in handoff.leases), first.encode_id)
+            handoff = await pipeline.run(conversation, first, stream, watch)
         self.metrics.observe(watch.timings_ms)
         return encoder_pb2.EncodeResponse(
-            handoff=wire.to_proto(handoff),
+            handoff=handoff,
             lease_seconds=self._store.lease_seconds,
             timings_ms=watch.timings_ms,
         )
@@ -130,7 +125,8 @@ class EncoderService:
     async def fetch(
         self, request: encoder_pb2.FetchRequest
     ) -> AsyncGenerator[encoder_pb2.FetchResponse | bytes, None]:
-        with self._store.holding(self._store.leased(request.lease_id)) as item:
+        lease = self._store.leased(request.lease_id)
+        with self._store.holding(lease.item) as item:
             if not request.row_start <= request.row_stop <= item.handle.shape[0]:
                 raise InvalidRequestError(
                     "fetch.out_of_range",
@@ -150,8 +146,8 @@ class EncoderService:
             )
             rows = range(request.row_start, request.row_stop)
             item.is_being_sent |= bool(rows) and sender.name not in _IN_PLACE
-            since = None if item.is_whole else time.monotonic()
-            ready = self._counted(item, rows, sender)
+            since = None if item.state is State.WHOLE else time.monotonic()
+            ready = self._counted(lease, rows, sender)
             outgoing = Outgoing(item.rows, ready, request.checksums, since)
             async with aclosing(sender.send(held, outgoing)) as responses:
                 async for response in responses:
@@ -167,7 +163,7 @@ class EncoderService:
         for lease_id in request.lease_ids:
             self._store.release(lease_id)
         if request.encode_id:
-            self._store.release_labelled(request.encode_id)
+            self._store.release_call(request.encode_id)
             self._wanted = {c: own for c, own in self._wanted.items() if own != request.encode_id}
         return encoder_pb2.ReleaseResponse()
 
@@ -183,15 +179,15 @@ class EncoderService:
         finally:
             is_released = self._wanted.pop(call, None) is None
         if is_released:
-            self._store.release_labelled(encode_id)
+            self._store.release_call(encode_id)
             raise CallCancelledError("rpc.cancelled", "the call was released before it ended")
 
-    async def _counted(
-        self, item: EncodedItem, rows: range, sender: Sender
-    ) -> AsyncIterator[range]:
-        async for ready in item.ready(rows):
-            self.metrics.row_bytes.labels(sender.name).inc(len(ready) * item.rows.strides[0])
-            yield ready
+    async def _counted(self, lease: Leased, rows: range, sender: Sender) -> AsyncIterator[range]:
+        sent, row_bytes = self.metrics.row_bytes.labels(sender.name), lease.item.rows.strides[0]
+        with naming(lease.origin):  # after an early handoff, a damaged file is found only now
+            async for ready in lease.item.ready(rows):
+                sent.inc(len(ready) * row_bytes)
+                yield ready
 
     def _hints(self, item: EncodedItem) -> list[tensor_pb2.Location]:
         """A handoff is passed around and stored, and this handle opens every item's rows."""
@@ -206,39 +202,21 @@ class EncoderService:
         return [location for location in found if location is not None]
 
 
-def _open_senders(
-    settings: EncoderSettings, advertised: str, resources: ExitStack
-) -> tuple[Arena, list[Sender]]:
-    """Best first."""
-    segment = _segment(settings, resources)
-    arena = Arena(settings.max_held_bytes, segment, settings.reserve_seconds)
-    senders: list[Sender] = [SharedMemorySender()] if segment else []
-    if settings.cuda_ipc:
-        arena.twin = on_device = CudaIpcSender(Gpu(ordinal_of(settings.device)), arena.size)
-        senders.insert(0, on_device)
-    if settings.nixl:
-        with starting_nixl():
-            nixl = NixlSender(arena.memory)
-        resources.callback(nixl.close)
-        senders.append(nixl)
-    if settings.bulk_listen:
-        listener = listen_on(settings.bulk_listen)
-        host = split_address(settings.bulk_listen if socket_path(advertised) else advertised)[0]
-        bulk = BulkSender(listener, join_address(host, listener.getsockname()[1]))
-        resources.callback(bulk.close)
-        senders.append(bulk)
-    return arena, [*senders, GrpcSender()]
-
-
-def _segment(settings: EncoderSettings, resources: ExitStack) -> Segment | None:
-    if not settings.shared_memory:
-        return None
-    reclaim(settings.shm_dir)
-    try:
-        segment = Segment(settings.shm_dir, settings.max_held_bytes)
-    except OSError as error:
-        _log.warning("no shared memory in %s: %s", settings.shm_dir, error.strerror)
-        return None
-    resources.callback(segment.close)
-    # NIXL registers all of the memory at once, and RDMA then touches it.
-    return segment if not settings.nixl or segment.back(settings.max_held_bytes) else None
+def _start_threads(
+    settings: EncoderSettings, backend: Encoder, arena: Arena, metrics: Metrics
+) -> tuple[EncoderContext, ThreadPoolExecutor]:
+    """The threads that items use, and those that lay prompts out."""
+    if isinstance(backend, PlansItems):
+        whole_items = None
+        layout = ThreadPoolExecutor(_LAYOUT_THREADS, thread_name_prefix="layout")
+        scheduler = Scheduler(
+            backend.run_tower,
+            settings.decode_threads or min(max(os.cpu_count() or 0, 2), 8),
+            settings.batch_patches or backend.batch_patches,
+            settings.max_pixel_bytes,
+        )
+    else:
+        layout = ThreadPoolExecutor(1, thread_name_prefix="media")
+        whole_items = WholeItems(backend, layout, settings.max_pixel_bytes)
+        scheduler = Scheduler(whole_items.run_tower, 1, 1, settings.max_pixel_bytes)
+    return EncoderContext(backend, whole_items, scheduler, arena, metrics), layout

@@ -4,30 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from mmhandoff.core.errors import LeaseLostError
-from mmhandoff.server.encoder.item import EncodedItem
+from mmhandoff.server.encoder.failures import Origin
+from mmhandoff.server.encoder.item import EncodedItem, State
 from mmhandoff.transport.arena import Arena, Slot
+
+Make = Callable[[], EncodedItem]
+
+
+@dataclass
+class Leased:
+    item: EncodedItem
+    origin: Origin
+    encode_id: str
+    expiry: asyncio.TimerHandle
 
 
 class Store:
     """For one event loop. An item lives while anything holds it; then it is cached or discarded."""
 
     def __init__(self, arena: Arena, max_cached_bytes: int, lease_seconds: float) -> None:
+        self.arena = arena
         self.lease_seconds = lease_seconds
-        self.cached_bytes = 0
-        self._arena = arena
         self._max_cached_bytes = max_cached_bytes
         self._by_key: dict[bytes, EncodedItem] = {}
-        self._leases: dict[str, tuple[EncodedItem, asyncio.TimerHandle]] = {}
-        self._encode_ids: dict[str, str] = {}  # by lease
+        self._leases: dict[str, Leased] = {}
 
     @property
     def held_bytes(self) -> int:
-        return self._arena.used_bytes - self.cached_bytes
+        return self.arena.used_bytes - self.arena.cached_bytes
 
     @property
     def num_leases(self) -> int:
@@ -36,115 +46,143 @@ class Store:
     def has(self, key: bytes) -> bool:
         return key in self._by_key and not self._by_key[key].error
 
-    def find(self, key: bytes, make: Callable[[], EncodedItem]) -> EncodedItem:
+    def find(self, key: bytes, make: Make) -> EncodedItem:
         """The item that is cached or in progress, or else a new one. Hold it at once."""
         if not self.has(key):
             self._by_key[key] = make()
         return self._by_key[key]
 
+    def hold(self, item: EncodedItem) -> None:
+        item.num_holders += 1
+        if item.slot:
+            self.arena.uncache(item.slot)
+
+    def let_go(self, item: EncodedItem) -> None:
+        item.num_holders -= 1
+        if item.num_holders or (item.num_waiters and not item.slot):
+            return
+        is_reusable = item.state is State.WHOLE and item.has_passed_rules
+        is_reusable &= self._by_key.get(item.key) is item
+        if not is_reusable or item.reserved.num_bytes > self._max_cached_bytes:
+            self._discard(item)
+            return
+        self.arena.cache(item.reserved, partial(self._discard, item))
+        while self.arena.cached_bytes > self._max_cached_bytes:
+            self.arena.evict_oldest()
+
     @contextmanager
     def holding(self, item: EncodedItem) -> Iterator[EncodedItem]:
-        self._hold(item)
+        self.hold(item)
         try:
             yield item
         finally:
-            self._let_go(item)
+            self.let_go(item)
 
-    def forget_if_in_the_way(self, items: Sequence[EncodedItem]) -> bool:
-        """Slots do not move, so a request's own hits may leave no gap for its other items."""
-        hits = {item.slot for item in items if item.slot}
-        self._arena.require_room([item.handle.num_bytes for item in dict.fromkeys(items)])
-        if self._arena.places(_sizes(items), hits) is not None:
-            return False
-        for item in items:
-            self._forget(item)
-        return True
+    def grant(self, lease_id: str, item: EncodedItem, origin: Origin, encode_id: str) -> None:
+        self.hold(item)
+        self._leases[lease_id] = Leased(item, origin, encode_id, self._expiry(lease_id))
 
-    async def start(self, items: Sequence[EncodedItem]) -> None:
-        """Reserve every byte that these held items lack, or none, and set the tower to work."""
-
-        def grant(slots: list[Slot]) -> None:
-            previous = None
-            for item, slot in zip(_unstarted(items), slots, strict=True):
-                item.start(slot, previous)
-                previous = item
-
-        # Another request may start some of them while this one waits.
-        await self._arena.reserve(partial(_sizes, items), grant)
-
-    def grant(self, lease_id: str, item: EncodedItem) -> None:
-        self._hold(item)
-        self._leases[lease_id] = (item, self._expiry(lease_id))
-
-    def label(self, lease_ids: Iterable[str], encode_id: str) -> None:
-        self._encode_ids |= dict.fromkeys(lease_ids, encode_id)
-
-    def release_labelled(self, encode_id: str) -> None:
-        for lease_id in [each for each, label in self._encode_ids.items() if label == encode_id]:
-            self.release(lease_id)
-
-    def leased(self, lease_id: str) -> EncodedItem:
+    def leased(self, lease_id: str) -> Leased:
         if lease_id not in self._leases:
             raise LeaseLostError(
                 "lease.not_found",
                 "the lease was released, has expired, or is not this encoder's; encode again",
             )
-        return self._leases[lease_id][0]
+        return self._leases[lease_id]
 
     def renew(self, lease_ids: Sequence[str]) -> None:
-        for lease_id, item in [(each, self.leased(each)) for each in lease_ids]:
-            self._leases[lease_id][1].cancel()
-            self._leases[lease_id] = (item, self._expiry(lease_id))
+        for lease_id, lease in [(each, self.leased(each)) for each in lease_ids]:
+            lease.expiry.cancel()
+            lease.expiry = self._expiry(lease_id)
 
     def release(self, lease_id: str) -> None:
-        if lease_id in self._leases:
-            item, expiry = self._leases.pop(lease_id)
-            self._encode_ids.pop(lease_id, None)
-            expiry.cancel()
-            self._let_go(item)
+        if lease := self._leases.pop(lease_id, None):
+            lease.expiry.cancel()
+            self.let_go(lease.item)
+
+    def release_call(self, encode_id: str) -> None:
+        for lease_id, lease in list(self._leases.items()):
+            if lease.encode_id == encode_id:
+                self.release(lease_id)
 
     def _expiry(self, lease_id: str) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self.lease_seconds, self.release, lease_id)
 
-    def _hold(self, item: EncodedItem) -> None:
-        item.num_holders += 1
-        self._uncache(item)
-
-    def _let_go(self, item: EncodedItem) -> None:
-        item.num_holders -= 1
-        if item.num_holders:
-            return
-        is_reusable = item.is_whole and item.has_passed_rules and self._by_key.get(item.key) is item
-        if not is_reusable or item.reserved.num_bytes > self._max_cached_bytes:
-            self._discard(item)
-            return
-        cache = self._arena.evictable
-        cache[item.reserved] = partial(self._discard, item)
-        self.cached_bytes += item.reserved.num_bytes
-        while self.cached_bytes > self._max_cached_bytes:
-            next(iter(cache.values()))()
-        self._arena.wake_waiters()
-
-    def _uncache(self, item: EncodedItem) -> None:
-        if item.slot and self._arena.evictable.pop(item.slot, None):
-            self.cached_bytes -= item.slot.num_bytes
-
-    def _forget(self, item: EncodedItem) -> None:
+    def _discard(self, item: EncodedItem) -> None:
         if self._by_key.get(item.key) is item:
             del self._by_key[item.key]
-
-    def _discard(self, item: EncodedItem) -> None:
-        self._uncache(item)
-        self._forget(item)
         item.discard()
 
 
-def _unstarted(items: Sequence[EncodedItem]) -> list[EncodedItem]:
-    return [item for item in dict.fromkeys(items) if item.slot is None]
+class Holding:
+    """One request's items, by key."""
 
+    def __init__(self, store: Store) -> None:
+        self.items: dict[bytes, EncodedItem] = {}
+        self._store = store
+        self._makers: dict[bytes, Make] = {}
+        self._is_waiting = False
 
-def _sizes(items: Sequence[EncodedItem]) -> list[int]:
-    return [item.handle.num_bytes for item in _unstarted(items)]
+    def find(self, key: bytes, make: Make) -> EncodedItem:
+        self._makers[key] = make
+        if key not in self.items or self.items[key].error:
+            self._take(self._store.find(key, make))
+        return self.items[key]
+
+    async def reserve(self) -> None:
+        """Every byte that these planned items lack, or none.
+
+        Two requests could each need the room under the other's cache hit. So one that has to wait
+        holds no rows meanwhile, and whatever it has lost by its turn is made again.
+        """
+        arena = self._store.arena
+        arena.require_room([item.handle.num_bytes for item in self.items.values()])
+        if not arena.has_room(self._sizes()):
+            self._is_waiting = True
+            for item in self.items.values():
+                item.num_waiters += 1
+                self._store.let_go(item)
+        try:
+            await arena.reserve(self._sizes, self._grant, self._cached)
+        finally:
+            self._hold_again()
+
+    def close(self) -> None:
+        while self.items:
+            self._store.let_go(self.items.popitem()[1])
+
+    def _lacking(self) -> list[EncodedItem]:
+        return [item for item in self.items.values() if item.error or not item.slot]
+
+    def _sizes(self) -> list[int]:
+        return [item.unpruned.num_bytes for item in self._lacking()]
+
+    def _cached(self) -> list[Slot]:
+        idle = (item for item in self.items.values() if not item.num_holders and not item.error)
+        return [item.slot for item in idle if item.slot]
+
+    def _grant(self, slots: list[Slot]) -> None:
+        lacking = self._lacking()
+        self._hold_again()
+        for item, slot in zip(lacking, slots, strict=True):
+            if item.error:
+                key, make = item.key, self._makers[item.key]
+                # Another request's new item may have a slot of its own by now.
+                self._take(make() if self._store.has(key) else self._store.find(key, make))
+            self.items[item.key].start(slot)
+
+    def _take(self, item: EncodedItem) -> None:
+        self._store.hold(item)
+        if former := self.items.get(item.key):
+            self._store.let_go(former)
+        self.items[item.key] = item
+
+    def _hold_again(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            for item in self.items.values():
+                item.num_waiters -= 1
+                self._store.hold(item)
 
 
 def new_lease_id() -> str:

@@ -1,0 +1,301 @@
+"""Decides what the decode pool and the tower do next, for every request.
+
+    jobs ─▶ the pool, a short turn for each request ─▶ pieces ─▶ the tower, in batches
+
+The pool takes requests round robin. The tower uses fair queueing by patches, so a small request
+goes first and a large one still gets its share. Each thread chooses the next work as it finishes,
+under one lock, so the tower never waits for the event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import logging
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmhandoff.adapters.interface import Piece
+from mmhandoff.core.errors import CallCancelledError, MMHandoffError
+from mmhandoff.core.tensor import Array
+from mmhandoff.server.encoder.failures import detached, miscount
+from mmhandoff.transport.threads import outlast
+
+PIECES_PER_JOB = 3  # in memory at once: one in the tower, one waiting and one being decoded
+_TURN_SECONDS = 0.01
+
+_log = logging.getLogger("mmhandoff.server")
+
+RunTower = Callable[[Sequence[Piece], Sequence[Array]], Sequence[Array]]
+
+
+@dataclass(eq=False)
+class Job:
+    """Planning an item, or encoding it. `steps` is a `Planning`, or a plan's `pieces`."""
+
+    steps: Generator[Any, None, Any]
+    pixel_bytes: int = 0
+    num_pieces: int = 0
+    rows: Array = field(default_factory=lambda: np.empty(0))  # [grid steps, cells, width]
+    accept: Callable[[int, Array], None] = lambda step, rows: None  # on the tower's thread
+    runs_alone: bool = False
+
+    # The rest is the scheduler's.
+    result: Any = None
+    error: MMHandoffError | None = None
+    held_bytes: int = 0
+    is_running: bool = False  # on the pool
+    is_exhausted: bool = False
+    num_decoded: int = 0  # pieces
+    num_in_memory: int = 0
+    next_step: int = 0
+    last_tag: int = 0
+    ended: Future[None] = field(default_factory=Future)
+    context: Context = field(default_factory=copy_context)  # gives a log line its request id
+
+    @property
+    def is_brief(self) -> bool:
+        return self.num_pieces == 1
+
+
+@dataclass(eq=False)
+class _Request:
+    jobs: list[Job]  # in prompt order, since prefill reads them so
+    waiting_patches: int = 0
+    last_tag: int = 0
+
+
+class _Waiting(NamedTuple):
+    tag: int  # when it would end, in patches, if every request had a tower of its own
+    arrival: int
+    patches: int
+    piece: Piece
+    first_step: int
+    job: Job
+    request: _Request
+
+
+class Scheduler:
+    def __init__(
+        self, run_tower: RunTower, decode_threads: int, batch_patches: int, max_pixel_bytes: int
+    ) -> None:
+        self._run_tower = run_tower
+        self._batch_patches = batch_patches
+        self._pool = ThreadPoolExecutor(decode_threads, thread_name_prefix="decode")
+        self._tower = ThreadPoolExecutor(1, thread_name_prefix="tower")
+        self._lock = threading.Lock()
+        self._idle_threads = decode_threads
+        self._is_tower_idle = True
+        self._requests: dict[_Request, None] = {}  # whose turn is next comes first
+        self._waiting: list[_Waiting] = []  # a heap
+        self._arrivals = count()
+        self._clock = 0  # the tag of the last piece that the tower took
+        # By `Job.is_brief`. Each kind has half, so that long videos cannot keep images out.
+        self._held_bytes = {False: 0, True: 0}
+        self._half_budget = max_pixel_bytes // 2
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(self._held_bytes.values())
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """One request's jobs. A job that requests share runs in the turn of any of them."""
+        with self._lock:
+            self._requests[_Request(list(jobs))] = None
+            self._dispatch()
+
+    async def outcome(self, job: Job) -> Any:
+        """Cancelling this stops the job. However it ends, no thread is using the job any more."""
+        ended = asyncio.wrap_future(job.ended)
+        try:
+            await asyncio.shield(ended)
+        except asyncio.CancelledError:
+            with self._lock:
+                self._stop(job, CallCancelledError("rpc.cancelled", "nobody wants this item"))
+                self._dispatch()
+            await outlast(ended)
+            raise
+        if job.error:
+            raise detached(job.error)
+        return job.result
+
+    # On the pool's threads and the tower's.
+
+    def _take_turn(self, job: Job, request: _Request) -> None:
+        turn_ends, is_exhausted = time.monotonic() + _TURN_SECONDS, False
+        try:
+            while not job.error and self._step(job, request) and time.monotonic() < turn_ends:
+                pass
+        except StopIteration as stop:
+            job.result, is_exhausted = stop.value, True
+            if job.next_step < len(job.rows):
+                self._fail(job, miscount(f"{job.next_step} steps of {len(job.rows)}"))
+        except Exception as error:
+            self._fail(job, error)
+        if job.error:
+            job.steps.close()
+            is_exhausted = True
+        with self._lock:
+            self._idle_threads += 1
+            job.is_running, job.is_exhausted = False, is_exhausted
+            self._settle(job)
+            self._dispatch()
+
+    def _step(self, job: Job, request: _Request) -> bool:
+        """Whether the job may go on."""
+        if (step := next(job.steps)) is None:
+            return True
+        with self._lock:
+            if isinstance(step, int):
+                self._hold(job, 0)
+                job.pixel_bytes = step
+                return False
+            if not job.error:
+                self._enqueue(step, job, request)
+                self._dispatch()
+            return self._is_wanted(job, request)
+
+    def _run_batch(self, batch: list[_Waiting]) -> None:
+        self._run(batch)
+        jobs = [each.job for each in batch]
+        batch.clear()  # and with it the pixels
+        with self._lock:
+            self._is_tower_idle = True
+            for job in jobs:
+                job.num_in_memory -= 1
+                self._settle(job)
+            self._dispatch()
+
+    def _run(self, batch: list[_Waiting]) -> None:
+        if not (batch := [each for each in batch if not each.job.error]):
+            return
+        try:
+            written = self._run_tower([each.piece for each in batch], list(map(_rows_of, batch)))
+        except Exception as error:
+            if len(batch) == 1:
+                self._fail(batch[0].job, error)
+                return
+            _log.warning("a batch raised %s, so its pieces run alone", type(error).__name__)
+        else:
+            for each, rows in zip(batch, written, strict=True):
+                try:
+                    if not each.job.error:
+                        each.job.accept(each.first_step, rows)
+                except Exception as error:
+                    self._fail(each.job, error)
+            return
+        for each in batch:  # out here, since the error's traceback held the batch's memory
+            self._run([each])
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        typed = job.context.copy().run(detached, error)
+        with self._lock:
+            self._stop(job, typed)
+
+    # Under the lock.
+
+    def _dispatch(self) -> None:
+        if self._is_tower_idle and self._waiting:
+            self._is_tower_idle = False
+            self._tower.submit(self._run_batch, self._next_batch())
+        while self._idle_threads > 0 and (turn := self._next_turn()):
+            self._begin_turn(*turn)
+
+    def _next_batch(self) -> list[_Waiting]:
+        """Whatever is waiting and fits. An idle tower never waits for more."""
+        batch = [heapq.heappop(self._waiting)]
+        room = 0 if batch[0].job.runs_alone else self._batch_patches - batch[0].patches
+        while self._waiting and self._waiting[0].patches <= room:
+            if self._waiting[0].job.runs_alone:
+                break
+            batch.append(heapq.heappop(self._waiting))
+            room -= batch[-1].patches
+        for each in batch:
+            each.request.waiting_patches -= each.patches
+        self._clock = batch[-1].tag
+        return batch
+
+    def _next_turn(self) -> tuple[Job, _Request] | None:
+        full: set[bool] = set()  # a job that waits for pixels is not passed by later ones
+        for request in list(self._requests):
+            while request.jobs and request.jobs[0].is_exhausted:
+                del request.jobs[0]
+            if not request.jobs:
+                del self._requests[request]
+            # Images are decoded side by side, but nothing overtakes a video.
+            ahead = (job for job in request.jobs if not job.is_exhausted)
+            job = next((job for job in ahead if not (job.is_running and job.is_brief)), None)
+            if job and not job.is_running and self._is_wanted(job, request):
+                if self._admit(job, full):
+                    self._requests[request] = self._requests.pop(request)
+                    return job, request
+                full.add(job.is_brief)
+        return None
+
+    def _is_wanted(self, job: Job, request: _Request) -> bool:
+        """Decoding stays one batch ahead of the tower. After its last piece, a job only checks."""
+        is_ahead = request.waiting_patches >= self._batch_patches
+        is_ahead |= job.num_in_memory >= PIECES_PER_JOB
+        return job.num_decoded >= job.num_pieces or not is_ahead
+
+    def _admit(self, job: Job, full: set[bool]) -> bool:
+        """A job takes all its memory at once. One that is too large runs with no other."""
+        if job.held_bytes < job.pixel_bytes:
+            held = self._held_bytes[job.is_brief]
+            if job.is_brief in full or (held and held + job.pixel_bytes > self._half_budget):
+                return False
+            self._hold(job, job.pixel_bytes)
+        return True
+
+    def _hold(self, job: Job, num_bytes: int) -> None:
+        self._held_bytes[job.is_brief] += num_bytes - job.held_bytes
+        job.held_bytes = num_bytes
+
+    def _begin_turn(self, job: Job, request: _Request) -> None:
+        self._idle_threads -= 1
+        job.is_running = True
+        self._pool.submit(self._take_turn, job, request)
+
+    def _enqueue(self, piece: Piece, job: Job, request: _Request) -> None:
+        if job.next_step + piece.grid.t > len(job.rows):
+            raise miscount(f"more than {len(job.rows)} steps")
+        patches = piece.grid.t * piece.grid.h * piece.grid.w
+        tag = max(self._clock, request.last_tag, job.last_tag) + patches
+        waiting = _Waiting(tag, next(self._arrivals), patches, piece, job.next_step, job, request)
+        heapq.heappush(self._waiting, waiting)
+        request.last_tag = job.last_tag = tag
+        request.waiting_patches += patches
+        job.next_step += piece.grid.t
+        job.num_decoded += 1
+        job.num_in_memory += 1
+
+    def _stop(self, job: Job, error: MMHandoffError) -> None:
+        job.error = job.error or error
+        for each in self._waiting:
+            if each.job is job:
+                each.request.waiting_patches -= each.patches
+                job.num_in_memory -= 1
+        self._waiting = sorted(each for each in self._waiting if each.job is not job)
+        self._settle(job)
+
+    def _settle(self, job: Job) -> None:
+        if job.is_running or job.ended.done():
+            return
+        if job.error and not job.is_exhausted:
+            self._begin_turn(job, _Request([]))  # to close it, which may take a while
+        elif job.is_exhausted and not job.num_in_memory:
+            self._hold(job, 0)
+            job.ended.set_result(None)
+
+
+def _rows_of(waiting: _Waiting) -> Array:
+    steps = waiting.job.rows[waiting.first_step : waiting.first_step + waiting.piece.grid.t]
+    return steps.reshape(-1, steps.shape[-1])

@@ -1,0 +1,126 @@
+"""Brings in a request's files, by upload and download, within the budget for them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+
+from mmhandoff.adapters.interface import Media
+from mmhandoff.core.errors import DeadlineExceededError, OverloadedError
+from mmhandoff.media import download
+from mmhandoff.server.encoder.failures import naming
+from mmhandoff.server.encoder.request import MediaPart, invalid, sampled_video
+from mmhandoff.server.settings import EncoderSettings
+from mmhandoff.server.telemetry import Stopwatch
+from mmhandoff.transport.budget import Budget, Share
+from mmhandoff.v1 import chat_pb2, encoder_pb2
+
+_MAX_DOWNLOADS = 8  # at once, for one request
+_LEAST_PROGRESS = 1 << 20  # bytes of an upload in each `media_timeout`
+
+Stream = AsyncIterator[encoder_pb2.EncodeRequest]
+
+
+class Uploads:
+    def __init__(self, settings: EncoderSettings) -> None:
+        self.budget = Budget(settings.max_upload_bytes)
+        self._settings = settings
+
+    async def reserve(self, parts: Sequence[MediaPart]) -> Share:
+        """Before a byte is sent."""
+        announced, seconds = (
+            sum(each.upload_bytes for each in parts),
+            self._settings.reserve_seconds,
+        )
+        if (share := await self.budget.take(announced, seconds)) is None:
+            error = self._no_room(f"{announced} bytes of uploads in {seconds} s")
+            error.retry_after = seconds
+            raise error
+        return share
+
+    async def receive(
+        self, parts: Sequence[MediaPart], stream: Stream, share: Share, watch: Stopwatch
+    ) -> list[Media]:
+        """One per part."""
+        files: list[bytes | bytearray] = [*await self._read(parts, stream)]
+        watch.lap("upload")
+        if remote := {index: part for index, part in enumerate(parts) if part.url is not None}:
+            fetched = await self._download(list(remote.values()), share)
+            for index, data in zip(remote, fetched, strict=True):
+                files[index] = data
+            watch.lap("download")
+        return [
+            Media(part.modality, sampled_video(part.wire, data))
+            if isinstance(part.wire, chat_pb2.SampledFrames)
+            else Media(part.modality, data)
+            for part, data in zip(parts, files, strict=True)
+        ]
+
+    async def _read(self, parts: Sequence[MediaPart], stream: Stream) -> list[bytearray]:
+        clock, seconds = asyncio.get_running_loop().time, self._settings.media_timeout
+        give_up, progress = clock() + seconds, 0
+
+        async def next_bytes() -> bytes | None:
+            nonlocal give_up, progress
+            try:
+                message = await asyncio.wait_for(anext(stream, None), give_up - clock())
+            except asyncio.TimeoutError:
+                problem = f"only {progress} more bytes of the upload came in {seconds} s"
+                raise DeadlineExceededError("request.upload_stalled", problem) from None
+            if message is None:
+                return None
+            data = message.data
+            if (progress := progress + len(data)) >= _LEAST_PROGRESS:
+                give_up, progress = clock() + seconds, 0
+            return data
+
+        uploads, rest = [], memoryview(b"")
+        for part in parts:
+            upload = bytearray()
+            while (missing := part.upload_bytes - len(upload)) > 0:
+                if not rest:
+                    if (data := await next_bytes()) is None:
+                        problem = f"lacks {missing} of its {part.upload_bytes} bytes"
+                        raise invalid(part.field, problem)
+                    rest = memoryview(data)
+                upload += rest[:missing]
+                rest = rest[missing:]
+            uploads.append(upload)
+        if rest or await next_bytes() is not None:
+            announced = sum(map(len, uploads))
+            raise invalid("the stream", f"goes on past the {announced} bytes that were announced")
+        return uploads
+
+    async def _download(self, parts: Sequence[MediaPart], share: Share) -> list[bytes]:
+        settings, places = self._settings, asyncio.Semaphore(_MAX_DOWNLOADS)
+
+        def spend(num_bytes: int) -> None:
+            """It cannot wait, since it may hold what others are waiting for."""
+            total, others = share.num_bytes + num_bytes, self.budget.used_bytes - share.num_bytes
+            settings.limits.enforce("media_bytes", total, "bytes of media, at least")
+            if others and others + total > self.budget.size:
+                raise self._no_room(f"{num_bytes} more bytes of a download")
+            share.resize(total)
+
+        async def fetch(part: MediaPart) -> bytes:
+            async with places:
+                with naming(part.origin):
+                    return await download(
+                        part.url or "",
+                        settings.allow_media_host,
+                        max_bytes=settings.limits.max_media_bytes - share.num_bytes,
+                        timeout=settings.media_timeout,
+                        spend=spend,
+                    )
+
+        tasks = [asyncio.create_task(fetch(part)) for part in parts]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _no_room(self, what: str) -> OverloadedError:
+        held = f"{self.budget.used_bytes} are held, and max_upload_bytes is {self.budget.size}"
+        return OverloadedError("overload.upload_bytes", f"no room came free for {what}; {held}")

@@ -1,0 +1,107 @@
+"""Serves a back end that cannot plan. It prepares an item whole, and its rows come unbatched."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+
+from mmhandoff.adapters.interface import Encoder, Media, Options, Piece, Plan
+from mmhandoff.core.errors import InternalError
+from mmhandoff.core.model import ModelIdentity
+from mmhandoff.core.rules import items
+from mmhandoff.core.tensor import Array, TensorHandle
+from mmhandoff.server.encoder.failures import miscount
+from mmhandoff.server.encoder.rows import store_rows
+from mmhandoff.transport.budget import Budget
+from mmhandoff.transport.threads import outlast
+
+# Such a back end does not say what it holds. This is two RGB frames of 16x16, in float32.
+_BYTES_PER_PATCH = 2 * 3 * 16 * 16 * 4
+
+
+class WholeItems:
+    def __init__(self, backend: Encoder, thread: Executor, max_pixel_bytes: int) -> None:
+        """`thread` also lays prompts out, as the released protocol promises."""
+        self.pixels = Budget(max_pixel_bytes)
+        self._backend = backend
+        self._thread = thread
+        self._one_request, self._one_item = asyncio.Lock(), asyncio.Lock()
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Sizes are known only afterwards, so one request at a time may overdraw the budget."""
+        async with self._one_request:
+            if room := await self.pixels.take(1):
+                room.release()
+            yield
+
+    async def plan(
+        self, media: Media, options: Options, is_being_sent: Callable[[], bool], held: ExitStack
+    ) -> Plan:
+        """Its pixels count until `held` is closed."""
+        async with (
+            self._one_item
+        ):  # in the thread's own queue, a cancelled item would keep its file
+            loop = asyncio.get_running_loop()
+            prepared = loop.run_in_executor(self._thread, self._backend.prepare, media, options)
+            await outlast(prepared)
+        expansion, blocks = prepared.result()
+        grid = expansion.grid
+        if share := await self.pixels.take(0):
+            held.callback(share.release)
+            share.resize(grid.t * grid.h * grid.w * _BYTES_PER_PATCH)
+        tower = _Tower(blocks, grid.t, self._backend.model, is_being_sent)
+        return Plan(
+            expansion=expansion,
+            pieces=(Piece(replace(grid, t=1), tower) for _ in range(grid.t)),
+            num_pieces=grid.t,
+            piece_bytes=0,
+            decoder_bytes=0,
+        )
+
+    @staticmethod
+    def run_tower(pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
+        """The rows are checked as they are copied."""
+        return [piece.pixels.fill(rows) for piece, rows in zip(pieces, into, strict=True)]
+
+
+class _Tower:
+    """Hands out one item's blocks, whatever their size, a step of the grid at a time."""
+
+    def __init__(
+        self,
+        blocks: Iterator[Array],
+        num_steps: int,
+        model: ModelIdentity,
+        is_being_sent: Callable[[], bool],
+    ) -> None:
+        self._blocks = blocks
+        self._num_steps = num_steps
+        self._model = model
+        self._is_being_sent = is_being_sent
+        self._rest: Array | None = None  # of the latest block
+        self._cursor = 0
+
+    def fill(self, step: Array) -> Array:
+        cells, num_rows = len(step), len(step) * self._num_steps
+        block = self._next_block(cells, num_rows) if self._rest is None else self._rest
+        block, self._rest = (block, None) if len(block) == cells else (block[:cells], block[cells:])
+        store_rows(block, step, self._cursor, on_two_cores=not self._is_being_sent())
+        self._cursor += cells
+        if self._cursor == num_rows and next(self._blocks, None) is not None:
+            raise miscount(f"more than {num_rows} rows")
+        return block
+
+    def _next_block(self, cells: int, num_rows: int) -> Array:
+        if (block := next(self._blocks, None)) is None:
+            raise miscount(f"{self._cursor} rows of {num_rows}")
+        given = TensorHandle(block.dtype.name, block.shape)
+        for broken in items.row_shape(given, len(block), self._model, "the tower's rows"):
+            raise InternalError(broken.rule, broken.message)
+        due = num_rows - self._cursor
+        if not 0 < len(block) <= due or len(block) % cells:
+            raise miscount(f"{len(block)} rows where {due} are due, {cells} a step")
+        return block
