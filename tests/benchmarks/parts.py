@@ -5,7 +5,10 @@ import sys
 from collections import defaultdict
 from importlib import import_module
 
-PARTS = ("transfer", "memory", "checking", "decode", "ttft")
+PARTS = (
+    *("transfer", "memory", "checking", "decode", "ttft"),
+    *("load", "batching", "simulated_tower", "video_memory", "fixed_cost", "sidecar"),
+)
 
 
 def one_run(parts):

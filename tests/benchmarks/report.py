@@ -15,6 +15,12 @@ TARGETS = [
     ("check", "hf_rope_index", 1.0),
     ("ttft_split", "ttft_one_process", 1.05),
     ("ttft_overlapped", "ttft_serial", 0.75),
+    ("small_beside_video", "small_idle", 10),
+    ("video_first_rows", "video_all_rows", 0.1),
+    ("encode_images", "hf_batched", 1.1),
+    ("tower_batched", "tower_unbatched", 0.35),
+    ("serve_sidecar", "serve_stock", 0.95),
+    ("fixed_cost", "fixed_cost_0_1_0", 0.5),
 ]
 BASELINES = ("memcpy", "raw_tcp", "zmq", "safetensors_tmpfs", "torch_shared")
 # A baseline moves eight tensors back to back, so one should take an eighth as long, to this factor.
