@@ -20,9 +20,12 @@ from tokenizers import Tokenizer
 from mmhandoff.adapters.interface import Expansion, TemplateInputs, Turn, expansions_in
 from mmhandoff.adapters.models.families import Family
 from mmhandoff.adapters.models.template import ChatTemplate
-from mmhandoff.core.errors import InternalError, InvalidRequestError
+from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
 
 Spliced = tuple[str, list[tuple[int, int]]]  # the text, and the characters of each item in it
+
+_SLICE_CHARACTERS = 16_384
+_TOKENS_PER_CUT = 64  # far more than cutting a text adds to its count, which is a word's worth
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,16 @@ class Prompt:
 
 
 class PromptWriter:
-    def __init__(self, processor: Any, family: Family) -> None:
+    """`write` may be called from several threads at once."""
+
+    def __init__(self, processor: Any, family: Family, max_tokens: int) -> None:
         self._processor = processor
+        self._max_tokens = max_tokens
         self._template = ChatTemplate(processor)
         tokenizer = processor.tokenizer
+        # This first call also turns off any saved padding and truncation. No later one changes the
+        # tokenizer, which would fail with "Already borrowed" while another thread was using it.
+        self._start: str = tokenizer.decode(tokenizer.encode(""))
         placeholders = (processor.image_token, processor.video_token)
         # Not every checkpoint flags these as special.
         written = re.findall(r"<\|\w+\|>", str(processor.chat_template))
@@ -47,6 +56,9 @@ class PromptWriter:
         }
         self._control_ids = np.array(list(controls.values()))
         self._controls = _any_of(list(controls))
+        self._pads = [token for token in placeholders if token in controls]
+        self._pad_ids = [controls[token] for token in self._pads]
+        self._runs = re.compile("|".join(f"({re.escape(pad)})+" for pad in self._pads))
         reserved = [*controls, *placeholders]
         self._reserved, self._longest = _any_of(reserved), max(map(len, reserved))
         self._beginnings = {token[:stop] for token in reserved for stop in range(1, len(token))}
@@ -55,21 +67,67 @@ class PromptWriter:
         self._as_characters.encode_special_tokens = True
 
     def write(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Prompt:
-        items = expansions_in(turns)
+        """Text far past `max_tokens` is refused. The caller must check that the whole fits."""
+        items, run_lengths = self._with_one_pad_per_run(expansions_in(turns))
         # Set between the characters of a typed control token, so that nothing recognises it.
         guard = secrets.token_hex(16)
-        text, replaced = self._expand(self._render(turns, inputs, guard), items)
-        token_ids = np.array(self._tokenise(text, guard), np.int64)
+        rendered = self._render(turns, inputs, guard)
+        self._refuse_long_text(rendered, guard, len(items))
+        text, replaced = self._expand(rendered, items)
+        short_ids = np.array(self._tokenise(text, guard), np.int64)
 
         starts = np.array([match.start() for match in self._controls.finditer(text)])
-        indices = np.flatnonzero(np.isin(token_ids, self._control_ids))
-        if len(starts) != len(indices):
+        is_control = np.isin(short_ids, self._control_ids)
+        is_pad = np.isin(short_ids, self._pad_ids)
+        if (len(starts), len(run_lengths)) != (is_control.sum(), is_pad.sum()):
             raise InternalError(
                 "prompt.controls_mismatch",
-                f"the text has {len(starts)} control tokens but its ids have {len(indices)}",
+                f"the text has {len(starts)} control tokens and {len(run_lengths)} runs of pads, "
+                f"but its ids have {is_control.sum()} and {is_pad.sum()}",
             )
-        spans = (np.searchsorted(starts, span) for span in replaced)
-        return Prompt(token_ids, [indices[first:stop] for first, stop in spans])
+        repeats = np.ones_like(short_ids)
+        repeats[is_pad] = run_lengths
+        indices = np.flatnonzero(is_control.repeat(repeats))
+        edges = np.append(0, repeats[is_control].cumsum())  # of each short control, in `indices`
+        spans = (edges[np.searchsorted(starts, span)] for span in replaced)
+        return Prompt(short_ids.repeat(repeats), [indices[first:stop] for first, stop in spans])
+
+    def _with_one_pad_per_run(self, items: list[Expansion]) -> tuple[list[Expansion], list[int]]:
+        """And each run's length. Repeating an id costs far less than tokenising it again."""
+        lengths = []
+
+        def first(run: re.Match[str]) -> str:
+            pad = run[run.lastindex or 0]
+            lengths.append(len(run[0]) // len(pad))
+            return pad
+
+        return [replace(item, text=self._runs.sub(first, item.text)) for item in items], lengths
+
+    def _refuse_long_text(self, rendered: str, guard: str, num_items: int) -> None:
+        """Count a slice at a time, until what is left could not make twice `max_tokens`.
+
+        Media is not counted, since a video may have more pads than the context until it is pruned.
+        """
+        least = -num_items * _TOKENS_PER_CUT  # an expansion takes the place of some of this text
+        bytes_left = _num_bytes(rendered) - len(guard) * rendered.count(guard)
+        if bytes_left <= 2 * self._max_tokens:
+            return
+        for number, piece in enumerate(self._controls.split(rendered)):
+            typed = piece.replace(guard, "")
+            for start in range(0, len(typed), _SLICE_CHARACTERS):
+                part = typed[start : start + _SLICE_CHARACTERS]
+                least += 1 if number % 2 else len(self._typed_ids(part))
+                least -= _TOKENS_PER_CUT * (start + len(part) < len(typed))
+                if least > self._max_tokens:
+                    raise LimitExceededError(
+                        "limit.prompt_tokens",
+                        f"the prompt has at least {least} tokens, but the model's context and "
+                        f"max_prompt_tokens allow {self._max_tokens}",
+                        "messages",
+                    )
+                bytes_left -= _num_bytes(part)
+                if least + bytes_left <= 2 * self._max_tokens:
+                    return
 
     def _render(self, turns: Sequence[Turn], inputs: TemplateInputs, guard: str) -> str:
         messages = [
@@ -86,9 +144,7 @@ class PromptWriter:
             message = error.message.replace(guard, "")[:400]
             raise InvalidRequestError(error.rule, message, error.field) from None
         # As the processor does, unless the template has already begun the prompt.
-        tokenizer = self._processor.tokenizer
-        start = tokenizer.decode(tokenizer.encode(""))
-        return rendered if rendered.startswith(start) else start + rendered
+        return rendered if rendered.startswith(self._start) else self._start + rendered
 
     def _guarded(self, value: Any, guard: str) -> Any:
         """Every string in a JSON value, keys included."""
@@ -152,9 +208,18 @@ class PromptWriter:
             if number % 2:
                 token_ids.append(tokenizer.convert_tokens_to_ids(piece))
             elif piece:
-                typed = piece.replace(guard, "")
-                token_ids += self._as_characters.encode(typed, add_special_tokens=False).ids
+                token_ids += self._typed_ids(piece.replace(guard, ""))
         return token_ids
+
+    def _typed_ids(self, text: str) -> list[int]:
+        # As a batch, for which the GIL is released.
+        [encoding] = self._as_characters.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding.ids)
+
+
+def _num_bytes(text: str) -> int:
+    """A byte makes at most about one token."""
+    return len(text.encode(errors="replace"))
 
 
 def _any_of(tokens: list[str]) -> re.Pattern[str]:

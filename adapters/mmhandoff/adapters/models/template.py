@@ -36,7 +36,7 @@ class ChatTemplate:
         self._source: str = source["default"] if isinstance(source, Mapping) else source
         own = inspect.signature(processor.apply_chat_template).parameters.keys() - {"documents"}
         self._variables = _get_template_variables(self._source) - own - {"messages"}
-        self._unreported = set(_OPTIONAL)
+        self._unreported = dict.fromkeys(_OPTIONAL, True)
 
     def render(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:
         inputs = replace(inputs, arguments=self._known(inputs.arguments))
@@ -70,8 +70,7 @@ class ChatTemplate:
             if (kind := field.rpartition(".")[2]) not in _OPTIONAL:
                 message = f"the model's chat template would leave {field} out of the prompt"
                 raise InvalidRequestError("request.template_refused", message, field)
-            if kind in self._unreported:
-                self._unreported.remove(kind)
+            if self._unreported.pop(kind, False):  # in one step, since threads share this
                 _log.warning("the chat template left out a message's %s; this is said once", kind)
 
     def _apply(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:

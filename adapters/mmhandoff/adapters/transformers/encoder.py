@@ -39,7 +39,8 @@ class TransformersEncoder:
         self._family = self._checkpoint.family
         self._tower = TOWERS[self._family.tower]
         self._processor = self._checkpoint.load_processor()
-        self._writer = PromptWriter(self._processor, self._family)
+        max_tokens = min(backend.limits.max_prompt_tokens, self._checkpoint.context_tokens - 1)
+        self._writer = PromptWriter(self._processor, self._family, max_tokens)
         self._model = load_half(backend, self._checkpoint, vision=True)  # last, since it is slow
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens

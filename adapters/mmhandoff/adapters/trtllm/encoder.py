@@ -45,7 +45,8 @@ class TrtllmEncoder:
         except BaseException:
             self.close()
             raise
-        self._writer = _Writer(self._processor, self._checkpoint.family)
+        max_tokens = min(backend.limits.max_prompt_tokens, self._checkpoint.context_tokens - 1)
+        self._writer = _Writer(self._processor, self._checkpoint.family, max_tokens)
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
 
