@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,9 @@ from mmhandoff.core.errors import (
 from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.rpc.credentials import admits
 from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
+from mmhandoff.rpc.offload import off_loop
 from mmhandoff.rpc.status import DETAILS_KEY, to_status
+from mmhandoff.server.patience import Patience
 from mmhandoff.server.telemetry import Metrics
 
 _log = logging.getLogger("mmhandoff.server")
@@ -36,6 +39,13 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Observer = Callable[[Context], AbstractAsyncContextManager[None]]
 
 _ALWAYS_LOGGED = ("Encode", "Generate")  # the others only when they are refused
+
+_UNREAD_SECONDS = 60.0  # for a caller to take a message, once gRPC's buffers are full
+_UNSENT_SECONDS = 600.0  # for a first message, which holds no slot and may be 1 GiB
+_CANCEL_SECONDS = 1.0  # a cancelled call reads as an empty one, until gRPC's news of it arrives
+
+# Of the request being served. A message cannot give its size without being serialised again.
+request_bytes: ContextVar[int] = ContextVar("request_bytes", default=0)
 
 
 class Handler(grpc.GenericRpcHandler):
@@ -74,6 +84,7 @@ def _refusal(service: str, observer: Observer) -> Any:
 
 
 def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Observer) -> Any:
+    """Each is served as if its request were a stream, or gRPC would wait for that for ever."""
     kind = GetMessageClass(method.input_type)
 
     def parse(data: bytes) -> Message:
@@ -83,36 +94,51 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
             message = f"the request is not a {kind.__name__}: {error}"
             raise InvalidRequestError("wire.malformed", message) from None
 
-    async def unary(request: bytes, context: Context) -> bytes:
+    async def only_request(context: Context) -> Message:
+        if (data := await _first(context)) is None:
+            await asyncio.sleep(_CANCEL_SECONDS)
+            raise InvalidRequestError("wire.malformed", f"the call has no {kind.__name__}")
+        request_bytes.set(len(data))
+        return await off_loop(len(data), parse, data)
+
+    async def requests(context: Context) -> AsyncIterator[Message]:
+        if (first := await _first(context)) is None:
+            return
+        yield parse(first)
+        # To ask for a second message is to accept the first.
+        await context.send_initial_metadata((UPLOAD_HEADER,))
+        while isinstance(data := await context.read(), bytes):
+            yield parse(data)
+
+    async def unary(_: object, context: Context) -> bytes:
         async with observer(context):
-            return _serialised(await call(parse(request)))
+            return _serialised(await call(await only_request(context)))
 
     async def uploading(_: object, context: Context) -> bytes:
-        async def requests() -> AsyncIterator[Message]:
-            is_first = True
-            while isinstance(data := await context.read(), bytes):
-                yield parse(data)
-                if is_first:  # to ask for a second message is to accept the first
-                    await context.send_initial_metadata((UPLOAD_HEADER,))
-                    is_first = False
-
         async with observer(context):
-            return _serialised(await call(requests()))
+            return _serialised(await call(requests(context)))
 
-    async def streaming(request: bytes, context: Context) -> None:
-        async with observer(context), aclosing(call(parse(request))) as responses:
+    async def streaming(_: object, context: Context) -> None:
+        # A reader pins all of its items at once, and takes each only when its engine has room.
+        seconds = None if method.name == "Fetch" else _UNREAD_SECONDS
+        async with observer(context), aclosing(call(await only_request(context))) as responses:
             async for response in responses:
-                await _write(context, _serialised(response))
+                with Patience(seconds, "rpc.reader_stalled", "the caller took no message"):
+                    await _write(context, _serialised(response))
 
     if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(streaming)
-    if method.client_streaming:
-        return grpc.stream_unary_rpc_method_handler(uploading)
-    return grpc.unary_unary_rpc_method_handler(unary)
+        return grpc.stream_stream_rpc_method_handler(streaming)
+    return grpc.stream_unary_rpc_method_handler(uploading if method.client_streaming else unary)
 
 
 def _serialised(response: Message | bytes) -> bytes:
     return response if isinstance(response, bytes) else response.SerializeToString()
+
+
+async def _first(context: Context) -> bytes | None:
+    with Patience(_UNSENT_SECONDS, "request.upload_stalled", "no whole request came"):
+        data = await context.read()
+    return data if isinstance(data, bytes) else None
 
 
 async def _write(context: Context, response: bytes) -> None:
