@@ -13,12 +13,13 @@ from mmhandoff.client.connections import Connections, Deadline
 from mmhandoff.client.encoders import AsyncEncoded, Encoders
 from mmhandoff.client.fields import Request, snapshot
 from mmhandoff.client.prefill import PrefillPeer
-from mmhandoff.client.request import ChatUpload, read_chat
+from mmhandoff.client.request import ChatUpload, read_chat, weight_of_body
 from mmhandoff.client.sampling import read_sampling
 from mmhandoff.core.errors import InvalidRequestError, LeaseLostError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.rpc.credentials import Tls
 from mmhandoff.rpc.metadata import REQUEST_ID_FORM, traced
+from mmhandoff.rpc.offload import off_loop
 from mmhandoff.v1 import encoder_pb2, prefill_pb2
 
 _log = logging.getLogger("mmhandoff.client")
@@ -53,7 +54,8 @@ class AsyncClient:
     ) -> AsyncStream:
         """Encode and generate in one call. The leases are released whatever happens.
 
-        If the rows are lost before the first token, the request is encoded again, once.
+        If the rows are lost before the first token, or a file turns out to differ from its
+        headers, the request is encoded again, once.
         """
         deadline, body = Deadline(timeout), snapshot(request)
 
@@ -62,12 +64,14 @@ class AsyncClient:
             self._prefill.require_address()  # before any work is begun
             uploads: list[ChatUpload] = [await self._read(body)]
             try:
-                return await self._attempt(uploads, sampling, deadline, emit)
+                return await self._attempt(uploads, True, sampling, deadline, emit)
             except MMHandoffError as error:
                 if not uploads or not _has_lost_rows(error):
                     raise
                 _log.warning("encoding again after %s", error.rule)
-            return await self._attempt(uploads, sampling, deadline, emit)
+                # Without `early`, an encoder that has not seen the file plans again by itself.
+                early = error.rule != "lease.mispredicted"
+            return await self._attempt(uploads, early, sampling, deadline, emit)
 
         return self._stream("chat", request_id, produce)
 
@@ -145,17 +149,18 @@ class AsyncClient:
         await self.close()
 
     async def _read(self, body: Request) -> ChatUpload:
-        return await asyncio.to_thread(read_chat, body, self._local_files)
+        return await off_loop(weight_of_body(body), read_chat, body, self._local_files)
 
     async def _attempt(
         self,
         uploads: list[ChatUpload],
+        early: bool,
         sampling: prefill_pb2.Sampling,
         deadline: Deadline,
         emit: Emit,
     ) -> Answer:
         """`uploads` is emptied at the first token, after which nothing may be tried again."""
-        encoded = await self._encoders.encode(uploads[0], True, deadline)
+        encoded = await self._encoders.encode(uploads[0], early, deadline)
         encoded._deadline = deadline
 
         def emit_and_let_go(delta: Delta) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import grpc
 
@@ -14,7 +15,23 @@ from mmhandoff.rpc.channels import open_channel
 from mmhandoff.rpc.credentials import Tls, valid_token
 from mmhandoff.rpc.metadata import Metadata, outgoing
 
+Stub = TypeVar("Stub")
+
 _FOR_EVER = 1e8  # gRPC takes a more distant deadline for one that has passed
+
+
+class Link:
+    """A channel and its stubs, which cost too much to make for each call."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
+        self._stubs: dict[object, Any] = {}
+
+    def stub(self, make: Callable[[grpc.aio.Channel], Stub]) -> Stub:
+        if make not in self._stubs:
+            self._stubs[make] = make(self.channel)
+        stub: Stub = self._stubs[make]
+        return stub
 
 
 class Connections:
@@ -23,20 +40,20 @@ class Connections:
         self._tls = tls
         self._is_closed = False
         # A channel belongs to one loop, and a client may outlive an `asyncio.run`.
-        self._channels: dict[asyncio.AbstractEventLoop, dict[str, grpc.aio.Channel]] = {}
+        self._channels: dict[asyncio.AbstractEventLoop, dict[str, Link]] = {}
 
     def metadata(self) -> Metadata:
         return outgoing(self.token)
 
     @contextmanager
-    def channel(self, address: str) -> Iterator[grpc.aio.Channel]:
+    def link(self, address: str) -> Iterator[Link]:
         if self._is_closed:
             raise InvalidRequestError("argument.invalid", "this client has been closed")
         for ended in [loop for loop in self._channels if loop.is_closed()]:
             del self._channels[ended]
         channels = self._channels.setdefault(asyncio.get_running_loop(), {})
         if address not in channels:
-            channels[address] = open_channel(address, self._tls)
+            channels[address] = Link(open_channel(address, self._tls))
         try:
             yield channels[address]
         except (asyncio.CancelledError, grpc.aio.UsageError):
@@ -47,8 +64,8 @@ class Connections:
 
     async def close(self) -> None:
         self._is_closed = True
-        for channel in self._channels.pop(asyncio.get_running_loop(), {}).values():
-            await channel.close(None)
+        for link in self._channels.pop(asyncio.get_running_loop(), {}).values():
+            await link.channel.close(None)
 
 
 def no_address(service: str) -> InvalidRequestError:

@@ -8,7 +8,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TypeVar
 
 import grpc
@@ -16,9 +15,9 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from mmhandoff.client.answer import named_timings
 from mmhandoff.client.connections import Connections, Deadline, no_address
+from mmhandoff.client.fetch import with_rows_inline
 from mmhandoff.client.request import ChatUpload
 from mmhandoff.core import wire
-from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     DeadlineExceededError,
     InvalidRequestError,
@@ -28,12 +27,9 @@ from mmhandoff.core.errors import (
     UnavailableError,
 )
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.core.tensor import TensorHandle
 from mmhandoff.rpc.channels import UPLOAD_HEADER
+from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.rpc.status import typed_errors
-from mmhandoff.transport.arena import Arena
-from mmhandoff.transport.grpc_stream import GrpcReceiver
-from mmhandoff.transport.reader import Intake, RowReader
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 
 _UPLOAD_BYTES = 1 << 20
@@ -73,9 +69,7 @@ class EncoderPeer:
         with self._stub() as stub:
             return await stub.Info(request, timeout=timeout, metadata=self._connections.metadata())
 
-    async def encode(
-        self, upload: ChatUpload, early: bool, timeout: float | None
-    ) -> encoder_pb2.EncodeResponse:
+    async def encode(self, upload: ChatUpload, early: bool, timeout: float | None) -> AsyncEncoded:
         encode_id = secrets.token_urlsafe(24)
 
         async def messages() -> AsyncIterator[encoder_pb2.EncodeRequest]:
@@ -93,7 +87,9 @@ class EncoderPeer:
                 metadata = self._connections.metadata()
                 call = stub.Encode(messages(), timeout=timeout, metadata=metadata)
                 await _until_ended(call, self.address)
-                return await call
+                response = await call
+            weight = weight_of(response.handoff) + response.ByteSize()
+            return await off_loop(weight, AsyncEncoded, self, response)
         except (asyncio.CancelledError, DeadlineExceededError):
             # The reply, with its leases, may already have been on its way.
             releasing = self.release_soon(encoder_pb2.ReleaseRequest(encode_id=encode_id))
@@ -126,25 +122,16 @@ class EncoderPeer:
         return task
 
     async def fetch(self, handoff: Handoff, timeout: float | None) -> Handoff:
-        checked = check(handoff)
-        buffers = Arena(Arena.size_for(item.rows.num_bytes for item in handoff.items))
-        with self._connections.channel(self.address) as channel:
-            intake = Intake(lambda _: channel, [GrpcReceiver()], buffers, self._connections.token)
-            async with RowReader(checked, intake, timeout) as reader:
-                rows = await reader.read(checked.window(0, checked.num_tokens))
-                items = [
-                    replace(item, rows=replace(item.rows, source=TensorHandle.inline(array).source))
-                    for item, array in zip(handoff.items, rows, strict=True)
-                ]
-        return replace(handoff, items=tuple(items))
+        with self._connections.link(self.address) as link:
+            return await with_rows_inline(handoff, link.channel, self._connections.token, timeout)
 
     @contextmanager
     def _stub(
         self, time_remaining: Callable[[], float | None] = lambda: None
     ) -> Iterator[encoder_pb2_grpc.EncoderServiceAsyncStub]:
         name = f"the encoder at {self.address}"
-        with self._connections.channel(self.address) as channel, typed_errors(name, time_remaining):
-            yield encoder_pb2_grpc.EncoderServiceStub(channel)
+        with self._connections.link(self.address) as link, typed_errors(name, time_remaining):
+            yield link.stub(_new_stub)
 
 
 class AsyncEncoded:
@@ -159,12 +146,14 @@ class AsyncEncoded:
         self.timings: Mapping[str, float] = named_timings(_response.timings_ms)
         self._peer = _peer
         self._deadline = Deadline(None)  # after which a release is left to finish alone
-        self._renewal: asyncio.Task[None] | None = None
+        # A timer until the first renewal is due, since most leases are released before that.
+        self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._releasing: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Handoff:
         if self.handoff.leases and self._renewal is None:
-            self._renewal = asyncio.create_task(self._keep_alive())
+            loop = asyncio.get_running_loop()
+            self._renewal = loop.call_later(self.lease_seconds / 3, self._start_renewing)
         return self.handoff
 
     async def __aexit__(self, *_: object) -> None:
@@ -179,10 +168,12 @@ class AsyncEncoded:
             self._renewal = None
             self._releasing = self._peer.release_soon(_release_of(self.handoff))
 
+    def _start_renewing(self) -> None:
+        self._renewal = asyncio.create_task(self._keep_alive())
+
     async def _keep_alive(self) -> None:
-        pause = third = self.lease_seconds / 3
+        third = self.lease_seconds / 3
         while True:
-            await asyncio.sleep(pause)
             pause = third / 4  # after a call that times out, only a third of the lease is left
             try:
                 await self._peer.renew(self.handoff, third)
@@ -191,6 +182,7 @@ class AsyncEncoded:
                 return  # whoever needs the rows will report it, or the client has been closed
             except MMHandoffError as error:
                 _log.warning("could not renew a lease, and will try again: %s", error)
+            await asyncio.sleep(pause)
 
 
 class Encoders:
@@ -205,13 +197,10 @@ class Encoders:
         """Rendezvous hashing: all clients agree, and an encoder that leaves moves only its own."""
         peers = self._peers
         if len(peers) > 1:
-            key = await asyncio.to_thread(_routing_key, upload)
+            key = await off_loop(sum(map(len, upload.uploads)), _routing_key, upload)
             peers = sorted(peers, key=lambda peer: xxh3_64_intdigest(key + peer.address.encode()))
 
-        async def encode(peer: EncoderPeer) -> AsyncEncoded:
-            return AsyncEncoded(peer, await peer.encode(upload, early, deadline.left))
-
-        return await _first_to_answer(peers, encode)
+        return await _first_to_answer(peers, lambda peer: peer.encode(upload, early, deadline.left))
 
     async def any(self, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
         return await _first_to_answer(self._peers, call)
@@ -250,6 +239,10 @@ async def _first_to_answer(
     if not failures:
         raise no_address("encoder")
     raise min(failures, key=lambda error: _PASSING.index(type(error)))
+
+
+def _new_stub(channel: grpc.aio.Channel) -> encoder_pb2_grpc.EncoderServiceAsyncStub:
+    return encoder_pb2_grpc.EncoderServiceStub(channel)
 
 
 async def _until_ended(call: grpc.aio.Call, address: str) -> None:

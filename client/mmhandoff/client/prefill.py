@@ -6,6 +6,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import grpc
 
 from mmhandoff.client.answer import Answer, Delta, Emit, assemble, read_delta
 from mmhandoff.client.connections import Connections, Deadline, no_address
@@ -13,8 +16,11 @@ from mmhandoff.core import features, wire
 from mmhandoff.core.errors import InternalError, UnavailableError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.sampling import Sampling
+from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import prefill_pb2, prefill_pb2_grpc
+
+M = TypeVar("M", prefill_pb2.CheckRequest, prefill_pb2.GenerateRequest)
 
 _PAUSE_SECONDS = 0.25  # for the channel to connect again, perhaps to another service
 
@@ -35,7 +41,7 @@ class PrefillPeer:
             return await stub.Info(request, timeout=timeout, metadata=self._connections.metadata())
 
     async def check(self, handoff: Handoff, timeout: float | None) -> None:
-        request = prefill_pb2.CheckRequest(handoff=wire.to_proto(handoff))
+        request = await _carrying(handoff, prefill_pb2.CheckRequest)
         with self._stub() as stub:
             await stub.Check(request, timeout=timeout, metadata=self._connections.metadata())
 
@@ -49,8 +55,9 @@ class PrefillPeer:
     ) -> Answer:
         """A service that is lost before it has sent anything is tried once more."""
         asked = Sampling.from_proto(sampling)
-        request = prefill_pb2.GenerateRequest(
-            handoff=wire.to_proto(handoff),
+        request = await _carrying(
+            handoff,
+            prefill_pb2.GenerateRequest,
             sampling=sampling,
             required_features=features.of_sampling(asked),
         )
@@ -87,7 +94,16 @@ class PrefillPeer:
     def _stub(self) -> Iterator[prefill_pb2_grpc.PrefillServiceAsyncStub]:
         address = self.require_address()
         with (
-            self._connections.channel(address) as channel,
+            self._connections.link(address) as link,
             typed_errors(f"the prefill service at {address}"),
         ):
-            yield prefill_pb2_grpc.PrefillServiceStub(channel)
+            yield link.stub(_new_stub)
+
+
+def _new_stub(channel: grpc.aio.Channel) -> prefill_pb2_grpc.PrefillServiceAsyncStub:
+    return prefill_pb2_grpc.PrefillServiceStub(channel)
+
+
+async def _carrying(handoff: Handoff, kind: type[M], **fields: Any) -> M:
+    weight = weight_of(handoff) if isinstance(handoff, Handoff) else 0  # `to_proto` refuses it
+    return await off_loop(weight, lambda: kind(handoff=wire.to_proto(handoff), **fields))

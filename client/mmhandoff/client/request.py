@@ -22,6 +22,7 @@ from mmhandoff.client.fields import (
 )
 from mmhandoff.client.media import Frames, describe_frames, resolve
 from mmhandoff.core import features
+from mmhandoff.rpc.offload import LARGE
 from mmhandoff.v1 import chat_pb2
 
 Upload = bytes | memoryview
@@ -29,6 +30,8 @@ Upload = bytes | memoryview
 _REASONING = ("reasoning_content", "reasoning")  # servers differ in what they call it
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", *_REASONING)
 _REPEATS = ("parsed", "parsed_arguments")  # OpenAI's client adds these, of content and arguments
+_SOURCES = frozenset(("url", "image_url", "video_url", "image", "video"))
+_VALUE_WEIGHT = 256  # of each JSON value, since it is read in Python
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,24 @@ def read_chat(request: Request, local_files: bool = True) -> ChatUpload:
         chat.messages.append(_message(entry, f"messages[{index}]", uploads, local_files))
     chat.required_features.extend(features.of_chat(chat))
     return ChatUpload(chat, uploads)
+
+
+def weight_of_body(body: object) -> int:
+    """The work of `read_chat` on a snapshot, for `off_loop`. What may name a file is large."""
+    weight, unseen = 0, [("", body)]
+    while unseen and weight < LARGE:
+        name, value = unseen.pop()
+        if isinstance(value, str):
+            is_path = name in _SOURCES and not value.startswith(("data:", "http://", "https://"))
+            weight += LARGE if is_path else len(value)
+        elif isinstance(value, bytes | bytearray):
+            weight += len(value)
+        elif isinstance(value, dict | list):
+            if (weight := weight + _VALUE_WEIGHT * len(value)) < LARGE:
+                unseen += value.items() if isinstance(value, dict) else [("", v) for v in value]
+        elif not isinstance(value, int | float | None):
+            return LARGE
+    return weight
 
 
 def _template_arguments(body: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from opentelemetry import propagate, trace
+from opentelemetry import context, propagate, trace
 
 from mmhandoff.core.errors import MMHandoffError
 
@@ -17,13 +17,21 @@ Metadata = tuple[tuple[str, str], ...]
 AUTHORIZATION, REQUEST_ID = "authorization", "x-request-id"
 REQUEST_ID_FORM = re.compile(r"[\w.:=-]{1,128}", re.ASCII)  # it is written to logs
 
+_NOT_OF_A_TRACE = frozenset((AUTHORIZATION, REQUEST_ID, "user-agent"))
+
 tracer = trace.get_tracer("mmhandoff")
 current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
+def is_tracing() -> bool:
+    """Whether this process has a tracer. Spans that nobody records still cost time."""
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
 def outgoing(token: str | None) -> Metadata:
     headers: dict[str, str] = {}
-    propagate.inject(headers)
+    if context.get_current():
+        propagate.inject(headers)
     if request_id := current_request_id.get():
         headers[REQUEST_ID] = request_id
     if token:
@@ -38,6 +46,18 @@ def traced(
     """A span, under which calls and log lines carry one request id."""
     request_id = request_id or current_request_id.get() or secrets.token_hex(8)
     earlier = current_request_id.set(request_id)
+    try:
+        if is_tracing() or not _NOT_OF_A_TRACE.issuperset(incoming or ()):
+            with _span(name, request_id, incoming):  # which passes on a caller's trace
+                yield
+        else:
+            yield
+    finally:
+        current_request_id.reset(earlier)
+
+
+@contextmanager
+def _span(name: str, request_id: str, incoming: Mapping[str, str] | None) -> Iterator[None]:
     with tracer.start_as_current_span(
         name,
         context=None if incoming is None else propagate.extract(incoming),
@@ -52,5 +72,3 @@ def traced(
         except MMHandoffError as error:
             span.set_status(trace.StatusCode.ERROR, error.rule)
             raise
-        finally:
-            current_request_id.reset(earlier)

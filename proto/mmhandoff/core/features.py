@@ -31,6 +31,8 @@ OF_ENGINES = (
 OF_PREFILL = ("n", "skip_special_tokens", "parse_response")  # the service's own work
 
 _SAMPLING_FIELDS = {"response_format": "json_schema", "skip_special_tokens": "keep_special_tokens"}
+_FIELD_OF = {name: _SAMPLING_FIELDS.get(name, name) for name in (*OF_ENGINES, *OF_PREFILL)}
+_DEFAULTS = vars(Sampling())
 
 
 def of_chat(chat: chat_pb2.Chat) -> list[str]:
@@ -46,6 +48,5 @@ def of_chat(chat: chat_pb2.Chat) -> list[str]:
 
 
 def of_sampling(sampling: Sampling) -> list[str]:
-    given, defaults = vars(sampling), vars(Sampling())
-    fields = {name: _SAMPLING_FIELDS.get(name, name) for name in (*OF_ENGINES, *OF_PREFILL)}
-    return [name for name, field in fields.items() if given[field] != defaults[field]]
+    given = vars(sampling)
+    return [name for name, field in _FIELD_OF.items() if given[field] != _DEFAULTS[field]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
@@ -13,6 +12,7 @@ from mmhandoff.core import features, wire
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
+from mmhandoff.rpc.offload import LARGE, off_loop, weight_of
 from mmhandoff.server.admission import (
     Admission,
     max_prompt_tokens,
@@ -20,6 +20,7 @@ from mmhandoff.server.admission import (
     require_fit,
     service_info,
 )
+from mmhandoff.server.handler import request_bytes
 from mmhandoff.server.host import Stop, serving
 from mmhandoff.server.listening import bind
 from mmhandoff.server.prefill.checkpoint import recommended_sampling, response_format
@@ -92,7 +93,7 @@ class PrefillService:
 
     async def check(self, request: prefill_pb2.CheckRequest) -> prefill_pb2.CheckResponse:
         with self.admission.admit(is_typical=False):
-            await asyncio.to_thread(self._checked, request.handoff)
+            await off_loop(_weight(request.handoff), self._checked, request.handoff)
         return prefill_pb2.CheckResponse()
 
     async def generate(self, request: prefill_pb2.GenerateRequest) -> Answer:
@@ -102,7 +103,8 @@ class PrefillService:
             required = [*request.required_features, *features.of_sampling(sampling)]
             require_features(required, self._info)
             _require_known_tokens(sampling, self._engine.model.format.vocab_size)
-            checked, writers = await asyncio.to_thread(self._prepare, request, sampling)
+            weight = LARGE if sampling.parse_response else _weight(request.handoff)
+            checked, writers = await off_loop(weight, self._prepare, request, sampling)
             room = self._engine.context_tokens - checked.num_tokens
             answers = [
                 self._answer(checked, _for_engine(sampling, writer.index, room), writer, watch)
@@ -187,6 +189,10 @@ class PrefillService:
             compatible_digests=self._settings.compatible_digest,
             limits=limits,
         )
+
+
+def _weight(handoff: handoff_pb2.Handoff) -> int:
+    return weight_of(handoff) + request_bytes.get()
 
 
 def _require_known_tokens(sampling: Sampling, vocab_size: int) -> None:
