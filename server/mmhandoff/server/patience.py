@@ -18,7 +18,14 @@ class Patience:
         self._timer: asyncio.TimerHandle | None = None
         self._has_run_out = False
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Patience:
+        self.renew()
+        return self
+
+    def renew(self) -> None:
+        """Start the wait again."""
+        if self._timer:
+            self._timer.cancel()
         if self._seconds is not None and (task := asyncio.current_task()):
             self._timer = task.get_loop().call_later(self._seconds, self._run_out, task)
 

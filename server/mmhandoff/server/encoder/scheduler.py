@@ -15,7 +15,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from itertools import count
@@ -58,7 +58,8 @@ class Job:
     num_in_memory: int = 0
     next_step: int = 0
     last_tag: int = 0
-    ended: Future[None] = field(default_factory=Future)
+    has_ended: bool = False
+    ended: asyncio.Event = field(default_factory=asyncio.Event)  # the same, for the event loop
     context: Context = field(default_factory=copy_context)  # gives a log line its request id
 
     @property
@@ -87,6 +88,7 @@ class Scheduler:
     def __init__(
         self, run_tower: RunTower, decode_threads: int, batch_patches: int, max_pixel_bytes: int
     ) -> None:
+        self._loop = asyncio.get_running_loop()
         self._run_tower = run_tower
         self._batch_patches = batch_patches
         self._pool = ThreadPoolExecutor(decode_threads, thread_name_prefix="decode")
@@ -114,14 +116,13 @@ class Scheduler:
 
     async def outcome(self, job: Job) -> Any:
         """Cancelling this stops the job. However it ends, no thread is using the job any more."""
-        ended = asyncio.wrap_future(job.ended)
         try:
-            await asyncio.shield(ended)
+            await job.ended.wait()
         except asyncio.CancelledError:
             with self._lock:
                 self._stop(job, CallCancelledError("rpc.cancelled", "nobody wants this item"))
                 self._dispatch()
-            await outlast(ended)
+            await outlast(asyncio.create_task(job.ended.wait()))
             raise
         if job.error:
             raise detached(job.error)
@@ -287,13 +288,14 @@ class Scheduler:
         self._settle(job)
 
     def _settle(self, job: Job) -> None:
-        if job.is_running or job.ended.done():
+        if job.is_running or job.has_ended:
             return
         if job.error and not job.is_exhausted:
             self._begin_turn(job, _Request([]))  # to close it, which may take a while
         elif job.is_exhausted and not job.num_in_memory:
             self._hold(job, 0)
-            job.ended.set_result(None)
+            job.has_ended = True
+            self._loop.call_soon_threadsafe(job.ended.set)
 
 
 def _rows_of(waiting: _Waiting) -> Array:

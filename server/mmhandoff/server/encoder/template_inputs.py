@@ -53,7 +53,7 @@ def _call(call: chat_pb2.ToolCall, at: str) -> dict[str, Any]:
 
 
 def json_object(text: str, field: str) -> dict[str, Any]:
-    if not isinstance(value := _json(text or "{}", field), dict):
+    if not isinstance(value := _json(text, field) if text else {}, dict):
         raise _invalid(field, "is not a JSON object")
     return value
 
@@ -68,9 +68,9 @@ def _json(text: str, field: str) -> Any:
     for _ in range(_MAX_DEPTH):
         holders = (each for each in level if isinstance(each, dict | list))
         level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
-    if level:
-        raise _invalid(field, f"is nested more than {_MAX_DEPTH} deep")
-    return value
+        if not level:
+            return value
+    raise _invalid(field, f"is nested more than {_MAX_DEPTH} deep")
 
 
 def _invalid(field: str, problem: str) -> InvalidRequestError:

@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from mmhandoff.adapters.interface import Media
-from mmhandoff.core.errors import DeadlineExceededError, OverloadedError
+from mmhandoff.core.errors import OverloadedError
 from mmhandoff.media import download
 from mmhandoff.server.encoder.failures import naming
 from mmhandoff.server.encoder.request import MediaPart, invalid, sampled_video
+from mmhandoff.server.patience import Patience
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.server.telemetry import Stopwatch
 from mmhandoff.transport.budget import Budget, Share
@@ -57,38 +58,36 @@ class Uploads:
         ]
 
     async def _read(self, parts: Sequence[MediaPart], stream: Stream) -> list[bytearray]:
-        clock, seconds = asyncio.get_running_loop().time, self._settings.media_timeout
-        give_up, progress = clock() + seconds, 0
+        uploads: list[bytearray] = []
+        rest, progress = memoryview(b""), 0
 
         async def next_bytes() -> bytes | None:
-            nonlocal give_up, progress
-            try:
-                message = await asyncio.wait_for(anext(stream, None), give_up - clock())
-            except asyncio.TimeoutError:
-                problem = f"only {progress} more bytes of the upload came in {seconds} s"
-                raise DeadlineExceededError("request.upload_stalled", problem) from None
-            if message is None:
+            nonlocal progress
+            if (message := await anext(stream, None)) is None:
                 return None
-            data = message.data
-            if (progress := progress + len(data)) >= _LEAST_PROGRESS:
-                give_up, progress = clock() + seconds, 0
+            if (progress := progress + len(data := message.data)) >= _LEAST_PROGRESS:
+                progress = 0
+                patience.renew()
             return data
 
-        uploads, rest = [], memoryview(b"")
-        for part in parts:
-            upload = bytearray()
-            while (missing := part.upload_bytes - len(upload)) > 0:
-                if not rest:
-                    if (data := await next_bytes()) is None:
-                        problem = f"lacks {missing} of its {part.upload_bytes} bytes"
-                        raise invalid(part.field, problem)
-                    rest = memoryview(data)
-                upload += rest[:missing]
-                rest = rest[missing:]
-            uploads.append(upload)
-        if rest or await next_bytes() is not None:
-            announced = sum(map(len, uploads))
-            raise invalid("the stream", f"goes on past the {announced} bytes that were announced")
+        what = "less than 1 MiB of the upload came"
+        with Patience(self._settings.media_timeout, "request.upload_stalled", what) as patience:
+            for part in parts:
+                upload = bytearray()
+                while (missing := part.upload_bytes - len(upload)) > 0:
+                    if not rest:
+                        if (data := await next_bytes()) is None:
+                            problem = f"lacks {missing} of its {part.upload_bytes} bytes"
+                            raise invalid(part.field, problem)
+                        rest = memoryview(data)
+                    upload += rest[:missing]
+                    rest = rest[missing:]
+                uploads.append(upload)
+            if rest or await next_bytes() is not None:
+                announced = sum(map(len, uploads))
+                raise invalid(
+                    "the stream", f"goes on past the {announced} bytes that were announced"
+                )
         return uploads
 
     async def _download(self, parts: Sequence[MediaPart], share: Share) -> list[bytes]:
