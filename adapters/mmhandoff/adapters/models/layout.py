@@ -67,6 +67,7 @@ def _pads(checkpoint: Checkpoint, prompt: Prompt, expansions: Sequence[Expansion
     ]
 
 
+@torch.inference_mode()  # its many small steps are quicker untracked
 def _mrope(
     model: Any, ids: Indices, expansions: Sequence[Expansion], pads: Sequence[Indices]
 ) -> Mrope:
