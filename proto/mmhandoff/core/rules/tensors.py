@@ -9,12 +9,14 @@ import numpy as np
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.tensor import ROW_DTYPES, Array, InlineBytes, TensorHandle, checksum
 
-# A float is infinite or NaN when all the bits of its exponent are set.
-_EXPONENT_BITS = {
-    ROW_DTYPES["float32"]: 0x7F800000,
-    ROW_DTYPES["float16"]: 0x7C00,
-    ROW_DTYPES["bfloat16"]: 0x7F80,
+# A float is infinite or NaN when all the bits of its exponent are set. Read as signed integers, the
+# largest is the largest positive float; read as unsigned, it is the largest negative one.
+_INFINITIES = {
+    ROW_DTYPES["float32"]: (np.int32(0x7F800000), np.uint32(0xFF800000)),
+    ROW_DTYPES["float16"]: (np.int16(0x7C00), np.uint16(0xFC00)),
+    ROW_DTYPES["bfloat16"]: (np.int16(0x7F80), np.uint16(0xFF80)),
 }
+_PIECE_BYTES = 1 << 20  # stays in a core's own cache from one pass over it to the next
 
 
 def source(handle: TensorHandle, field: str) -> Iterator[Violation]:
@@ -43,10 +45,13 @@ def source(handle: TensorHandle, field: str) -> Iterator[Violation]:
 
 
 def finite(rows: Array, field: str, first_row: int = 0) -> Iterator[Violation]:
-    # Read as signed integers, the largest is the largest positive float; read as unsigned, it is
-    # the largest negative one. Two maxima need no temporary, and isfinite is slow on half floats.
-    exponent, size = _EXPONENT_BITS[rows.dtype], rows.itemsize
-    signed, unsigned = rows.view(f"i{size}"), rows.view(f"u{size}")
-    if signed.max() >= exponent or unsigned.max() >= exponent | 1 << 8 * size - 1:
-        row = first_row + int(np.argmin(np.isfinite(rows).all(axis=1)))
-        yield Violation("rows.not_finite", f"row {row} of {field} holds NaN or infinity", field)
+    # Two maxima need no temporary, and isfinite is slow on half floats.
+    step = max(1, _PIECE_BYTES // max(1, rows[:1].nbytes))
+    for start in range(0, len(rows), step):
+        piece = rows[start : start + step]
+        for infinity in _INFINITIES[rows.dtype]:
+            if np.maximum.reduce(piece.view(infinity.dtype), None) >= infinity:
+                row = first_row + start + int(np.argmin(np.isfinite(piece).all(axis=1)))
+                message = f"row {row} of {field} holds NaN or infinity"
+                yield Violation("rows.not_finite", message, field)
+                return
