@@ -19,6 +19,7 @@ NAME = "grpc"
 
 _BLOCK_TAG = bytes([encoder_pb2.FetchResponse.BLOCK_FIELD_NUMBER << 3 | 2])
 _DATA_TAG = bytes([encoder_pb2.RowBlock.DATA_FIELD_NUMBER << 3 | 2])
+_KEPT_BYTES = 8 << 20
 
 
 class GrpcSender:
@@ -38,6 +39,11 @@ class GrpcSender:
 class GrpcReceiver:
     name = NAME
     checksums = True
+
+    def __init__(self) -> None:
+        # glibc returns free memory to the system once it has twice the largest block freed so far.
+        # gRPC takes and frees three blocks for each message, and would fault in every page anew.
+        bytes(_KEPT_BYTES // 2)
 
     def reaches(self, location: tensor_pb2.Location) -> bool:
         return True
