@@ -4,11 +4,15 @@ import asyncio
 import errno
 import os
 import socket
+import struct
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from mmhandoff.core import CorruptDataError, InternalError, LeaseLostError
+from mmhandoff.core.tensor import checksum
 from mmhandoff.rpc.address import split_address
 from mmhandoff.rpc.channels import open_channel
 from mmhandoff.transport import bulk_socket
@@ -280,3 +284,16 @@ async def test_a_window_before_the_first_is_refused_and_not_served_from_an_old_b
     async with rig.here("grpc") as client:
         with refused("window.out_of_range", "from 50"):
             await rig.answers(client, MIB)
+
+
+@pytest.mark.parametrize(("awaited", "expected"), [(0, {1, 2, 3, 4}), (3, {3, 4}), (5, {4})])
+def test_the_bulk_socket_reports_only_awaited_rows_and_the_last_that_it_verified(awaited, expected):
+    rows, reported = np.arange(40, dtype=np.uint8).reshape(5, 8), set()
+    incoming = SimpleNamespace(into=np.zeros_like(rows), awaited=lambda: awaited)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        for index, row in enumerate(rows):
+            theirs.sendall(struct.pack("<IQ", 1, checksum(row.data) ^ (index == 4)) + row.tobytes())
+        with refused("fetch.checksum_mismatch", "[4, 5)"):
+            bulk_socket._receive(ours, incoming, range(5), reported.add)
+    assert reported == expected

@@ -70,6 +70,7 @@ class EncoderChannels:
 
         @lru_cache(_MAX_CHANNELS)
         def opened(address: str) -> grpc.aio.Channel:
+            self._require_allowed(address)
             # A certificate that is meant for callers should not rule out a plain local encoder.
             is_plain = tls and not tls.ca and socket_path(address)
             return open_channel(address, None if is_plain else tls)
@@ -77,10 +78,13 @@ class EncoderChannels:
         self._open = opened
 
     def __call__(self, address: str) -> grpc.aio.Channel:
+        return self._open(address)
+
+    def _require_allowed(self, address: str) -> None:
         for allows in self._entries:
             with suppress(ValueError):  # an address of another kind than the entry
                 if allows(address):
-                    return self._open(address)
+                    return
         raise NotAllowedError(
             "lease.encoder_not_allowed",
             f"the handoff's rows are at {address!r}, which --allow-encoder does not list",

@@ -120,7 +120,7 @@ class BulkReceiver:
         try:
             with await asyncio.to_thread(self._connect, incoming) as peer:
                 async for block in incoming.blocks:
-                    work = partial(_receive, peer, incoming.into, block.rows, advance)
+                    work = partial(_receive, peer, incoming, block.rows, advance)
                     await run_to_end(work, partial(_abort, peer))
         except BlockingIOError:
             raise _broken(TimeoutError(f"nothing came for {_STALL_SECONDS} s")) from None
@@ -147,18 +147,24 @@ def _on_loop(loop: asyncio.AbstractEventLoop, advance: Callable[[int], object], 
     loop.call_soon_threadsafe(advance, stop)
 
 
-def _receive(peer: socket.socket, into: Array, rows: range, advance: Callable[[int], None]) -> None:
+def _receive(
+    peer: socket.socket, incoming: Incoming, rows: range, advance: Callable[[int], None]
+) -> None:
     header, cursor = memoryview(bytearray(_HEADER.size)), rows.start
-    while cursor < rows.stop:
-        _fill(peer, header)
-        count, sent = _HEADER.unpack(header)
-        if not 0 < count <= rows.stop - cursor:
-            message = f"a block has {count} rows but [{cursor}, {rows.stop}) are due"
-            raise CorruptDataError("fetch.block_misplaced", message)
-        data = bytes_of(into[cursor : cursor + count])
-        _fill(peer, data)
-        verify_checksum(data, sent, range(cursor, cursor + count))
-        cursor += count
+    try:
+        while cursor < rows.stop:
+            _fill(peer, header)
+            count, sent = _HEADER.unpack(header)
+            if not 0 < count <= rows.stop - cursor:
+                message = f"a block has {count} rows but [{cursor}, {rows.stop}) are due"
+                raise CorruptDataError("fetch.block_misplaced", message)
+            data = bytes_of(incoming.into[cursor : cursor + count])
+            _fill(peer, data)
+            verify_checksum(data, sent, range(cursor, cursor + count))
+            cursor += count
+            if cursor >= incoming.awaited():  # waking the loop takes a core from the transfer
+                advance(cursor)
+    finally:
         advance(cursor)
 
 

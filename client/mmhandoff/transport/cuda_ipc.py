@@ -19,7 +19,7 @@ from mmhandoff.core.errors import InvalidRequestError, UnavailableError
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.transport.arena import GENERATION_BYTES, Slot
 from mmhandoff.transport.gpu import Gpu
-from mmhandoff.transport.interface import Incoming, Mapped, Outgoing, guard_slot
+from mmhandoff.transport.interface import Incoming, InPlace, Mapped, Outgoing, guard_slot
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
 NAME = "cuda_ipc"
@@ -82,7 +82,7 @@ class _Opened:
     num_readers: int = 0
 
 
-class CudaIpcReceiver:
+class CudaIpcReceiver(InPlace):
     name = NAME
     checksums = False
 

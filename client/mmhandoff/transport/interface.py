@@ -7,9 +7,10 @@ failure. Transports differ only in how the bytes then move.
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from mmhandoff.core.errors import CorruptDataError, LeaseLostError
 from mmhandoff.core.tensor import Array, TensorHandle, bytes_of, checksum
@@ -75,6 +76,7 @@ class Incoming:
     rows: range
     into: Array  # the whole tensor
     advance: Callable[[int], object]  # call it with the row up to which `into` is verified
+    awaited: Callable[[], int]  # no `advance` short of this row is urgent; for any thread
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,14 @@ class Receiver(Protocol):
         """`into` is not touched once this has returned, raised or been cancelled."""
 
 
-@runtime_checkable
-class InPlace(Protocol):
+class InPlace(ABC):
     """A `Receiver` that copies nothing, and so needs no buffer."""
 
+    @abstractmethod
     def can_map(self, location: tensor_pb2.Location) -> bool:
         """Asked only of a location that `reaches`, and that the encoder itself has given."""
 
+    @abstractmethod
     def map(self, location: tensor_pb2.Location, handle: TensorHandle) -> Mapped: ...
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import starmap
 
 import grpc
@@ -31,7 +32,7 @@ from mmhandoff.transport.arena import Arena, Slot
 from mmhandoff.transport.fetch_call import FetchCall
 from mmhandoff.transport.gpu import Gpu
 from mmhandoff.transport.interface import Incoming, InPlace, Mapped, Receiver
-from mmhandoff.transport.threads import outlast, run_to_end
+from mmhandoff.transport.threads import finish_or_drop, outlast, run_to_end
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
 
 _log = logging.getLogger("mmhandoff.transport")
@@ -61,6 +62,7 @@ class _Transfer:
     mapped: Mapped | None = None
     rows: Array = field(default_factory=lambda: np.empty(0))  # stays empty if they are on a GPU
     ready: int = 0  # the row up to which `rows` can be read
+    awaited: int = 0  # the `ready` that the latest window needs
 
 
 def _is_usable(route: _Route) -> bool:
@@ -117,7 +119,7 @@ class RowReader:
 
     async def gather(self, window: Window) -> Array:
         rows = await self.read(window)
-        step = await asyncio.get_running_loop().run_in_executor(_GATHERER, window.gather, rows)
+        step = await finish_or_drop(_GATHERER.submit(window.gather, rows))
         self.verify()
         return step
 
@@ -163,6 +165,7 @@ class RowReader:
             while transfer and transfer.ready < rows.stop:
                 if self._fetching.done():
                     self._fetching.result()
+                transfer.awaited = rows.stop
                 await self._wait_for_progress()
         return [
             self._transfers[index].rows if index in self._transfers else item.rows.array()
@@ -248,6 +251,8 @@ class RowReader:
                 if not isinstance(transfer.mapped.rows, int):
                     transfer.rows = transfer.mapped.rows
         copied, buffers = [each for each in transfers if not each.mapped], self._intake.buffers
+        if not copied:
+            return
         sizes = [each.item.rows.num_bytes for each in copied]
 
         def grant(slots: list[Slot]) -> None:  # private memory, which needs no opening
@@ -257,8 +262,7 @@ class RowReader:
 
         buffers.require_room(sizes)
         await buffers.reserve(lambda: sizes, grant)
-        if copied:
-            self._buffered_at = time.monotonic()
+        self._buffered_at = time.monotonic()
 
     async def _resume(self, transfer: _Transfer, error: MMHandoffError) -> None:
         """Once, from the last verified row, and by the next transport if there is one."""
@@ -281,8 +285,10 @@ class RowReader:
             self._progress.set()
 
         held = await call.confirm(self._checked.handoff.model, transfer.item)
-        incoming = Incoming(held, location, call.blocks(), call.rows, transfer.rows, advance)
-        await receiver.receive(incoming)
+        awaited = partial(getattr, transfer, "awaited")
+        await receiver.receive(
+            Incoming(held, location, call.blocks(), call.rows, transfer.rows, advance, awaited)
+        )
         if not transfer.mapped:
             call.close()
 

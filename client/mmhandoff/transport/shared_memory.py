@@ -11,6 +11,7 @@ from mmhandoff.transport import segment
 from mmhandoff.transport.arena import GENERATION_BYTES, Slot, view
 from mmhandoff.transport.interface import (
     Incoming,
+    InPlace,
     Mapped,
     Outgoing,
     guard_slot,
@@ -40,7 +41,7 @@ class SharedMemorySender:
             yield notice
 
 
-class SharedMemoryReceiver:
+class SharedMemoryReceiver(InPlace):
     name = NAME
 
     def __init__(self, folder: Path, checksums: bool) -> None:
