@@ -1,11 +1,16 @@
-"""From rows ready in the encoder service until this process has checked them and read each page."""
+"""From rows ready in the encoder service until this process has checked them and read each page.
 
+To time only some: python -m tests.benchmarks.transfer shm memcpy --case _4mb --rounds 5
+"""
+
+import argparse
 import asyncio
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from contextlib import AsyncExitStack, ExitStack
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +32,7 @@ from tests.support.synthetic import recipe, request, whole
 CASES = {"": (594, 20, 1, 11), "_4mb": (128, 1, 1, 15), "_x8": (594, 20, 8, 3)}
 FIRST_WINDOW = 2048
 _ROUTES = ("shm", "network", "grpc_stream", "grpc_stream_tls", "nixl")
+_PEERS = ("memcpy", *peers.NAMES)
 _LEAD_SECONDS = 0.1  # for receivers to be waiting when the rows become ready, as the peers' are
 _BUDGET = 8 * (11_880 * WIDTH * 2 + 64)
 
@@ -76,7 +82,7 @@ class Route:
         return bytes_of(rows), *times
 
 
-async def open_routes(folder, stack, only=None):
+async def open_routes(folder, stack, names):
     rig, files = Rig(folder, WIDTH), issue(folder, "tls")
     flags = "--cache-bytes=0", f"--max-held-bytes={_BUDGET}"
     secure = f"--tls-cert={files.cert}", f"--tls-key={files.key}"
@@ -87,7 +93,7 @@ async def open_routes(folder, stack, only=None):
         (("--no-shared-memory", "--nixl"), None, {"nixl": "nixl"}),
         (("--no-shared-memory", *secure), Tls(ca=files.ca), {"grpc_stream_tls": "grpc"}),
     ):
-        if only and only not in transports:
+        if transports.keys().isdisjoint(names):
             continue
         address = stack.enter_context(rig.process("encoder", *flags, *encoder_flags)).address
         client = await stack.enter_async_context(AsyncClient(encoder=address, tls=tls))
@@ -102,12 +108,17 @@ async def open_routes(folder, stack, only=None):
             routes[name] = Route(
                 client, open_intake(settings.intake, stack.enter_context(ExitStack()))
             )
-    return {only: routes[only]} if only else routes
+    return {name: route for name, route in routes.items() if name in names}
 
 
-async def one_round(routes, others, cells, steps, count):
+@cache
+def digest_of(num_rows):
+    return xxhash.xxh3_64_intdigest(bytes_of(whole(num_rows, WIDTH)))
+
+
+async def one_round(names, routes, others, cells, steps, count):
     num_rows, seconds = cells * steps, {}
-    expected = xxhash.xxh3_64_intdigest(bytes_of(whole(num_rows, WIDTH)))
+    expected = digest_of(num_rows)
 
     def verify(received):
         if [xxhash.xxh3_64_intdigest(data) for data in received] != [expected] * count:
@@ -122,36 +133,64 @@ async def one_round(routes, others, cells, steps, count):
             seconds["network_first_window"] = first
         if name in ("shm", "network"):
             seconds[f"{name}_cached"] = await route.held(cells, steps, count, verify)
-    if others:
+    if "memcpy" in names:
         received, seconds["memcpy"] = others.memcpy(num_rows, count)
         verify(received)
         if count == 1:
             received, seconds["shm_copy_and_check_alone"] = others.copy_and_check(cells, steps)
             verify(received)
-        for name in peers.NAMES:
-            at = time.monotonic() + _LEAD_SECONDS
-            received, end = others.transfer(name, num_rows, count, at)
-            seconds[name] = end - at
-            verify(received)
-            del received
+    for name in filter(names.__contains__, peers.NAMES):
+        at = time.monotonic() + _LEAD_SECONDS
+        received, end = others.transfer(name, num_rows, count, at)
+        seconds[name] = end - at
+        verify(received)
+        del received
     return seconds
 
 
+async def take_turns(names, cases):
+    """Milliseconds for each round, by figure. The cases share one set of processes."""
+    samples = defaultdict(list)
+    if not (names and cases):
+        return samples
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        routes = await open_routes(folder, stack, names)
+        others = stack.enter_context(peers.Peers()) if set(names) & set(_PEERS) else None
+        for suffix, (*size, rounds) in cases.items():
+            await one_round(names, routes, others, *size)  # warms every buffer
+            for _ in range(rounds):
+                for name, seconds in (await one_round(names, routes, others, *size)).items():
+                    samples[name + suffix].append(seconds * 1000)
+    return samples
+
+
+async def sample(cases, names):
+    single = {suffix: case for suffix, case in cases.items() if case[2] == 1}
+    several = {suffix: case for suffix, case in cases.items() if suffix not in single}
+    samples = await take_turns(names, single)
+    # Eight tensors on every route at once would not fit in memory, so there they take turns.
+    for turn in [*([route] for route in _ROUTES), _PEERS]:
+        samples |= await take_turns([name for name in turn if name in names], several)
+    return samples
+
+
 async def measure(cases=CASES):
-    median_ms = {}
-    for suffix, (cells, steps, count, rounds) in cases.items():
-        samples = defaultdict(list)
-        # Eight tensors on every route at once would not fit in memory, so there they take turns.
-        for turn in [None] if count == 1 else [*_ROUTES, "peers"]:
-            async with AsyncExitStack() as stack:
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                routes = {} if turn == "peers" else await open_routes(folder, stack, turn)
-                others = stack.enter_context(peers.Peers()) if turn in (None, "peers") else None
-                await one_round(routes, others, cells, steps, count)  # warms every buffer
-                for _ in range(rounds):
-                    for name, seconds in (
-                        await one_round(routes, others, cells, steps, count)
-                    ).items():
-                        samples[name + suffix].append(seconds * 1000)
-        median_ms |= {name: statistics.median(each) for name, each in samples.items()}
-    return {"median_ms": median_ms}
+    samples = await sample(cases, _ROUTES + _PEERS)
+    return {"median_ms": {name: statistics.median(each) for name, each in samples.items()}}
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Time some routes and baselines, at one size.")
+    parser.add_argument("names", nargs="+", choices=_ROUTES + _PEERS)
+    parser.add_argument("--case", choices=CASES, default="", help="by default, one 389 MB tensor")
+    parser.add_argument("--rounds", type=int)
+    chosen = parser.parse_args()
+    *size, rounds = CASES[chosen.case]
+    cases = {chosen.case: (*size, chosen.rounds or rounds)}
+    for name, each in asyncio.run(sample(cases, chosen.names)).items():
+        print(f"{name:28} least {min(each):7.1f} ms, median {statistics.median(each):7.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
