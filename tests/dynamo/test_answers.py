@@ -13,6 +13,7 @@ import pytest
 from tests.dynamo.cluster import ON_LOOPBACK, data_url
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
+from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import TOLERANCE
 
 MODEL = "tiny/qwen"
@@ -171,6 +172,7 @@ async def test_an_encoders_error_reaches_the_caller_with_its_rule(chat, files):
         url = f"http://127.0.0.1:{unlisted.getsockname()[1]}/a.mp4"
         for request, rule in [
             (ask(video(data_url(b"not a video"))), "media.undecodable"),
+            (with_damaged_image(files), f"media.undecodable.*{re.escape(DAMAGED_PART)}"),
             (ask(image(files.picture().as_uri())), "media.local_file"),
             (ask(video(url)), "media.host_not_allowed"),
             (ask(video(files.clip()), mm_processor_kwargs={"fsp": 2}), "options.unsupported"),
@@ -200,10 +202,19 @@ async def test_the_example_in_the_manual_runs(cluster, deployed, runtime, qwen, 
     assert text == qwen.oracle.answer(ask(video(files.clip()))).text
 
 
+async def test_videos_that_contradict_their_headers_are_encoded_again_once(
+    deployed, chat, qwen, files
+):
+    request, oracle = with_mispredicted_videos(files, qwen.oracle, 60, 61, 62)
+    assert differences(await chat(request, stream=True), oracle.answer(request)) == []
+    assert deployed.workers[-1].log.count("another handoff: lease.mispredicted") == 1
+
+
 async def test_requests_keep_succeeding_after_an_encoder_is_killed(deployed, chat, qwen, files):
     """Last, since it leaves one encoder."""
     await chat(requests(files)["video"])
-    assert "handoff" not in deployed.workers[-1].log.replace("mmhandoff", "")  # all came by the hop
+    log = deployed.workers[-1].log.replace("another handoff: lease.mispredicted", "")
+    assert "handoff" not in log.replace("mmhandoff", "")  # all came by the hop
     deployed.workers[0].kill()
     deployed.encoders[0].process.kill()
     for request in [requests(files)[name] for name in ("video", "text")] * 4:

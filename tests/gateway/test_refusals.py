@@ -18,6 +18,7 @@ from mmhandoff.server.gateway import exchange
 from tests.support import services, synthetic
 from tests.support.chats import ask, image, video
 from tests.support.fronts import WEATHER
+from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.services import here
 
 PATH = "/v1/chat/completions"
@@ -81,6 +82,21 @@ async def test_a_bad_request_is_a_400(front, request_, rule, param, stream):
         await front.create(request_, stream=stream)
     error = raised.value
     assert (error.code, error.param, error.type) == (rule, param, "invalid_request_error")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_file_that_is_damaged_past_its_header_is_a_400(front, files, stream):
+    with pytest.raises(openai.BadRequestError) as raised:
+        await front.create(with_damaged_image(files), stream=stream)
+    assert (raised.value.code, raised.value.param) == ("media.undecodable", DAMAGED_PART)
+
+
+@pytest.mark.parametrize("counts", [[60], [60, 61, 62]], ids=["one", "three"])
+async def test_videos_that_contradict_their_headers_are_answered(
+    front, qwen, files, caplog, counts
+):
+    assert await front.differences(*with_mispredicted_videos(files, qwen.oracle, *counts)) == []
+    assert caplog.text.count("again after lease.mispredicted") == 1
 
 
 async def test_any_value_in_any_place_is_an_answer_or_the_callers_fault(tiny, endpoint):

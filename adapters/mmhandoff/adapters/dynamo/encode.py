@@ -31,7 +31,8 @@ class EncodeWorker:
 
     async def encode(self, request: Preprocessed, context: Any) -> AsyncIterator[dict[str, Any]]:
         try:
-            work = self._encode(read_request(request), hop.request_id(context))
+            early = not request.get(hop.NOT_EARLY)
+            work = self._encode(read_request(request), early, hop.request_id(context))
             encoded = await hop.unless_stopped(context, work)
         except MMHandoffError as error:
             # If this raised, the front end would log the error and go on without a result.
@@ -59,7 +60,9 @@ class EncodeWorker:
         while self._keepers:
             await asyncio.wait(self._keepers)
 
-    async def _encode(self, body: dict[str, Any], request_id: str | None) -> AsyncEncoded:
+    async def _encode(
+        self, body: dict[str, Any], early: bool, request_id: str | None
+    ) -> AsyncEncoded:
         arguments = body.get("chat_template_kwargs", {})
         for name in arguments.keys() - _NEVER_IGNORED:
             trial = {"messages": _SHORTEST, "chat_template_kwargs": {name: arguments[name]}}
@@ -69,7 +72,7 @@ class EncodeWorker:
                 if error.rule in ("request.unsupported", "version.feature_unsupported"):
                     _log.warning("request %s has a template argument that is not read", request_id)
                     del arguments[name]
-        return await self._client.encode(body, early=True, request_id=request_id)
+        return await self._client.encode(body, early=early, request_id=request_id)
 
     async def _keep(self, encoded: AsyncEncoded, ticket: str, claim: asyncio.Future[Any]) -> None:
         async with encoded:

@@ -9,6 +9,7 @@ import random
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from dynamo.llm.exceptions import HttpError, InvalidArgument
@@ -78,7 +79,8 @@ class GenerateWorker:
         failure: MMHandoffError = errors.UnavailableError(
             "dynamo.no_handoff", "the request came with no handoff, and there is no encode worker"
         )
-        for source in self._encoders.sources(request, context):
+        sources = self._encoders.sources(request, context)
+        while (source := next(sources, None)) is not None:
             curable = _NO_HANDOFF
             try:
                 async with self._encoders.claim(source, request, context) as (handoff, release):
@@ -87,6 +89,11 @@ class GenerateWorker:
             except curable as error:
                 _log.warning("request %s needs another handoff: %s", context.id(), error)
                 failure = error
+                if error.rule == "lease.mispredicted" and not request.get(hop.NOT_EARLY):
+                    # Any encoder would plan it wrongly, but this one may hold the other items.
+                    request = {**request, hop.NOT_EARLY: True}
+                    worker = source if isinstance(source, int) else int(source["worker"])
+                    sources = chain([worker], sources)
         raise failure
 
     async def _opening(self, handoff: Handoff, body: Mapping[str, Any], context: Any) -> str:

@@ -26,6 +26,9 @@ from mmhandoff.rpc.metadata import REQUEST_ID_FORM
 T = TypeVar("T")
 Result = Mapping[str, Any]
 
+# In a request to an encode worker: offer a handoff only once its rows are made.
+NOT_EARLY = "mmhandoff_not_early"
+
 
 def offer(worker_id: int, handoff: Handoff) -> Result:
     # As text, since a JSON number need not keep 64 bits.
