@@ -161,6 +161,9 @@ class MediaHost:
     async def stalled(self):
         await asyncio.wait_for(self._stalled.get(), 30)
 
+    def forget_stalls(self):
+        self._stalled = asyncio.Queue()
+
     async def _stall(self, _):
         self._stalled.put_nowait(None)
         await asyncio.Event().wait()

@@ -11,6 +11,7 @@ from mmhandoff.core.envelope import to_json
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
 from tests.support.fronts import WEATHER, with_data_urls
+from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.vllm import served
 from tests.vllm.served import LONG, failing
 
@@ -322,6 +323,31 @@ async def test_bad_media_is_a_400_on_every_route(front, stream):
         await front.client.responses.create(input=as_response(url), **common)
     with failing(400, "media.undecodable"):
         await front.anthropic.messages.create(messages=as_message(url), max_tokens=4, **common)
+
+
+@STREAMED
+async def test_a_file_that_is_damaged_past_its_header_is_a_400(front, files, stream):
+    with failing(400, "media.undecodable") as caught:
+        await front.create(with_damaged_image(files), stream=stream)
+    assert caught.value.param == DAMAGED_PART
+
+
+async def test_videos_that_contradict_their_headers_are_answered_and_counted(front, oracle, files):
+    assert await front.differences(*with_mispredicted_videos(files, oracle, 60, 61)) == []
+    request, sound = with_mispredicted_videos(files, oracle, 62)
+    counted = await front.post("/tokenize", with_data_urls(request))
+    assert counted["tokens"] == sound.answer(request).prompt
+
+
+async def test_slow_videos_leave_turns_for_images(front, encoder, host, oracle, question):
+    slow = [ask(video(f"http://{host.address}/slow/{number}")) for number in range(40)]
+    waiting = [asyncio.create_task(front.create(each)) for each in slow]
+    await encoder.until("queue_depth:requests", lambda count: count >= 24)
+    assert await front.differences(question, oracle) == []
+    assert encoder.metric("queue_depth:requests") == 24
+    assert all(task.cancel() for task in waiting)
+    await encoder.until_idle()
+    host.forget_stalls()
 
 
 async def test_a_request_that_vllm_refuses_after_rendering_keeps_no_lease(front, encoder, question):

@@ -9,11 +9,12 @@ import psutil
 import pytest
 
 from mmhandoff.client import AsyncClient, Tls
-from mmhandoff.core import TensorHandle, UnavailableError
+from mmhandoff.core import InvalidRequestError, TensorHandle, UnavailableError
 from tests.support import services
 from tests.support.certificates import issue
 from tests.support.chats import ask, image, video
 from tests.support.layouts import edit
+from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import differences
 from tests.support.refusals import refused
 from tests.vllm.bench import encoder_of
@@ -117,6 +118,19 @@ async def test_bad_handoffs_fail_alone_and_the_engine_lives_on(client, qwen, fil
         answers = await beside.result(), await client.generate(inline, request).result()
     for answer in answers:
         assert differences(answer, qwen.oracle.answer(request)) == []
+
+
+async def test_a_damaged_file_fails_in_the_worker_with_its_class_rule_and_field(client, files):
+    async with await client.encode(request := with_damaged_image(files), early=True) as handoff:
+        with refused("media.undecodable", kind=InvalidRequestError) as caught:
+            await client.generate(handoff, request).result()
+    assert caught.value.field == DAMAGED_PART
+
+
+async def test_a_video_that_contradicts_its_headers_is_encoded_again(client, qwen, files, caplog):
+    request, oracle = with_mispredicted_videos(files, qwen.oracle, 60)
+    assert differences(await client.chat(request).result(), oracle.answer(request)) == []
+    assert caplog.text.count("again after lease.mispredicted") == 1
 
 
 async def test_the_engine_listens_on_loopback_only(pair):

@@ -102,6 +102,11 @@ def encoder_request(
     }
 
 
+def has_video(body: Mapping[str, Any]) -> bool:
+    lists = [each["content"] for each in body["messages"] if isinstance(each["content"], list)]
+    return any(part["type"] == "video_url" for parts in lists for part in parts)
+
+
 def _with_video_size(options: Entry) -> Entry:
     """vLLM applies min_pixels and max_pixels to Qwen3-VL's videos, where transformers does not."""
     images, videos = (options.get(scope) or {} for scope in ("images_kwargs", "videos_kwargs"))

@@ -13,6 +13,7 @@ import json
 import logging
 from collections import Counter, deque
 from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -31,6 +32,7 @@ from mmhandoff.core.tensor import Array
 
 _log = logging.getLogger("mmhandoff.vllm")
 _REMEMBERED = 1024
+_IDLE_WAIT_SECONDS = 0.01  # the most by which that can delay a new request
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Orders(base.ECConnectorMetadata):  # type: ignore[misc]
     load: list[str] = field(default_factory=list)
     release: list[int] = field(default_factory=list)
     drop: list[int] = field(default_factory=list)
+    may_wait: bool = False  # for a fetch, since the engine has nothing else to do
 
 
 @dataclass
@@ -74,6 +77,8 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._is_behind_http = bool(settings.encoder)
         # Only the first pipeline stage embeds.
         self._num_workers = parallel.world_size // parallel.pipeline_parallel_size
+        # Otherwise an empty step can be one that waits for another stage, or another engine.
+        self._steps_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         self._serials = count()
         self._serial_of: dict[str, int] = {}
         self._shared: dict[str, int] = {}  # serials by ticket
@@ -85,6 +90,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._holdings: dict[int, Holding] = {}
         self._unreported: dict[int, object] = {}  # the ticket of each
         self._arrived: dict[int, dict[str, Array]] = {}
+        self._has_just_reported = False
         self.failures: deque[tuple[object, list[str]]] = deque(maxlen=_REMEMBERED)
         self.waits: deque[tuple[object, Mapping[str, float]]] = deque(maxlen=_REMEMBERED)
         if role == base.ECConnectorRole.WORKER:
@@ -119,6 +125,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         orders, self._orders = self._orders, Orders()
+        orders.may_wait = self._steps_alone and not scheduler_output.total_num_scheduled_tokens
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -183,12 +190,17 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         for serial, order in orders.fetch.items():
             self._holdings[serial] = self._fetcher.hold(order.get("handoff", {}))
             self._unreported[serial] = order.get("ticket")
-        for serial in orders.release:
-            self._fetcher.release(self._holdings[serial].fetched.result().leases)
+        served = (self._holdings[serial].fetched.result() for serial in orders.release)
+        self._fetcher.release([lease for each in served for lease in each.leases])
         for serial in orders.drop:
             self._holdings.pop(serial).task.cancel()
             self._unreported.pop(serial, None)
             self._arrived.pop(serial, None)
+        # Between steps, vLLM spins with the GIL that a fetch needs. But it may have scheduled this
+        # step before it read the last report.
+        if orders.may_wait and not self._has_just_reported:
+            awaited = [self._holdings[serial].fetched for serial in self._unreported]
+            wait(awaited, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
     def build_connector_worker_meta(self) -> Reports | None:
         entries: list[tuple[int, list[str] | None]] = []
@@ -203,6 +215,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
                 details = [type(error).__name__, error.rule, error.message, error.field]
                 self.failures.append((ticket, details))
                 entries.append((serial, None))
+        self._has_just_reported = bool(entries)
         return Reports(entries) if entries else None
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **_: Any) -> None:

@@ -78,7 +78,7 @@ class VllmEngine:
     ) -> AsyncGenerator[Step, None]:
         params = await asyncio.to_thread(sampling_params, self._llm, sampling)
         prompt, params = await self._render(checked, rows, params)
-        outputs = self._outputs(prompt, params)
+        outputs = self._outputs(prompt, params, checked, rows)
         async with AsyncExitStack() as at_end, aclosing(outputs):
             asking = None
             async for output in outputs:
@@ -91,20 +91,27 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _outputs(self, prompt: Any, params: Any) -> AsyncGenerator[Any, None]:
+    async def _outputs(
+        self, prompt: Any, params: Any, checked: CheckedHandoff, rows: RowSource
+    ) -> AsyncGenerator[Any, None]:
         # With a reasoning parser, vLLM would otherwise hold a schema back until reasoning ends.
         outputs = calls.generate(
             self._llm, self._target, prompt, params, uuid.uuid4().hex, reasoning_ended=True
         )
+        needs_rows = self._target.has_connector and bool(checked.handoff.leases)
         try:
             async with aclosing(outputs):
                 async for output in outputs:
+                    needs_rows = False
                     yield output
         except MMHandoffError as error:
             if error.rule == "engine.refused" and _NOT_COMPILED in error.message:
                 raise bad_schema(error.message.partition(_NOT_COMPILED)[2]) from None
             # vLLM gives no cause for this or for a failed fetch, but the workers name the latter.
             has_no_cause = error.rule == "engine.request_failed" and error.__cause__ is None
+            if has_no_cause and needs_rows:
+                # Not every worker can be asked, but a bad file fails any fetch in the same way.
+                await rows.read(checked.window(0, checked.num_tokens))
             if has_no_cause and params.structured_outputs and self._target.has_worker_extension:
                 raise bad_schema("no token could continue the answer; see vLLM's log") from None
             raise

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmhandoff.adapters.models.placement import item_hashes
-from mmhandoff.core.checked import check
+from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.envelope import from_json
 from mmhandoff.core.errors import InternalError, MMHandoffError
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array, Lease
 from mmhandoff.rpc.metadata import outgoing
+from mmhandoff.rpc.offload import off_loop
 from mmhandoff.rpc.status import typed_errors
 from mmhandoff.transport.arena import Arena, Slot
 from mmhandoff.transport.intake import IntakeSettings, open_intake
@@ -28,6 +29,9 @@ from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 
 _log = logging.getLogger("mmhandoff.vllm")
 _RELEASE_SECONDS = 5.0
+# Each passage to another thread and back waits for the model to let go of the GIL.
+_COPIED_HERE_BYTES = 8 << 20
+_WEIGHT_PER_CHARACTER = 4  # of an envelope, for `off_loop`
 # For a handoff that has met the operator's limits already. They may be above the defaults.
 NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_depth": 256})
 
@@ -62,8 +66,10 @@ class Fetcher:
         return Holding(fetched, task)
 
     def release(self, leases: Sequence[Lease]) -> None:
-        """They are all at one encoder. Nothing waits for it."""
-        asyncio.run_coroutine_threadsafe(self._release(leases), self._loop)
+        """With one call to each encoder. Nothing waits for it."""
+        for address in {lease.address for lease in leases}:
+            ids = [lease.id for lease in leases if lease.address == address]
+            asyncio.run_coroutine_threadsafe(self._release(address, ids), self._loop)
 
     def close(self) -> None:
         async def stop() -> None:
@@ -71,9 +77,8 @@ class Fetcher:
 
         asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
 
-    async def _release(self, leases: Sequence[Lease]) -> None:
-        address = leases[0].address
-        request = encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in leases])
+    async def _release(self, address: str, lease_ids: Sequence[str]) -> None:
+        request = encoder_pb2.ReleaseRequest(lease_ids=lease_ids)
         stub: Any = encoder_pb2_grpc.EncoderServiceStub(self._intake.channel_for(address))
         try:
             with typed_errors(f"the encoder at {address}"):
@@ -96,9 +101,9 @@ class Fetcher:
                 await self._never.wait()
 
     async def _fetch(self, envelope: Mapping[str, Any], held: ExitStack) -> Fetched:
-        checked = await asyncio.to_thread(lambda: check(from_json(envelope), limits=NO_LIMITS))
-        # They are worked out here, so that a request cannot file rows under a name of its choice.
-        names = [key.hex() for key in await asyncio.to_thread(item_hashes, checked)]
+        payload = envelope.get("handoff") if isinstance(envelope, Mapping) else None
+        weight = _WEIGHT_PER_CHARACTER * len(payload) if isinstance(payload, str) else 0
+        checked, names = await off_loop(weight, _read_order, envelope)
         handles = [item.rows for item in checked.handoff.items]
         sizes, copies = [handle.num_bytes for handle in handles], []
 
@@ -116,6 +121,15 @@ class Fetcher:
                 for into, source in zip(copies, lent, strict=True):
                     into.view(np.uint8)[...] = source.view(np.uint8)
 
-            await run_to_end(copy)
+            if sum(sizes) < _COPIED_HERE_BYTES:
+                copy()
+            else:
+                await run_to_end(copy)
             reader.verify()
         return Fetched(dict(zip(names, copies, strict=True)), reader.waits, checked.handoff.leases)
+
+
+def _read_order(envelope: Mapping[str, Any]) -> tuple[CheckedHandoff, list[str]]:
+    """Names are worked out here, so that a request cannot file rows under one of its choice."""
+    checked = check(from_json(envelope), limits=NO_LIMITS)
+    return checked, [key.hex() for key in item_hashes(checked)]

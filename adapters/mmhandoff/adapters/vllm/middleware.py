@@ -25,6 +25,7 @@ from mmhandoff.adapters.vllm.calls import fetch_failure
 from mmhandoff.adapters.vllm.serve import refuse_unfit_flags
 from mmhandoff.client import AsyncEncoded
 from mmhandoff.core import errors
+from mmhandoff.rpc.offload import off_loop
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -59,7 +60,8 @@ class Exchange:
 
     async def fields(self) -> dict[str, Any]:
         if self._fields is None:
-            whole = await asyncio.to_thread(lambda: json.loads(b"".join(self.body)))
+            size = sum(map(len, self.body))
+            whole = await off_loop(size, lambda: json.loads(b"".join(self.body)))
             self._fields = {name: whole.get(name) for name in _FIELDS}
             self.body.clear()
         return self._fields

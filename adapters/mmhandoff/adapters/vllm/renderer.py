@@ -6,7 +6,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,16 +21,20 @@ from mmhandoff.adapters.vllm.serve import MIDDLEWARE
 from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.adapters.vllm.target import describe
 from mmhandoff.client import AsyncClient, Tls
+from mmhandoff.client.request import weight_of_body
 from mmhandoff.core.checked import check
 from mmhandoff.core.envelope import to_json
 from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import Lease
 from mmhandoff.rpc.credentials import read_tokens
+from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.transport.intake import encoder_channels
 
 # A burst waits its turn, as in stock vLLM. Two API servers then fit an encoder's default limit.
 _CALLS_PER_ENCODER = 32
+# A call lasts until the tower has finished, so chats with video must leave turns for the others.
+_VIDEO_CALLS_PER_ENCODER = 24
 
 
 class HandoffRenderer(HfRenderer):  # type: ignore[misc]
@@ -45,6 +49,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
         self._settings = settings
         self._turns = asyncio.Semaphore(_CALLS_PER_ENCODER * len(settings.encoder))
+        self._video_turns = asyncio.Semaphore(_VIDEO_CALLS_PER_ENCODER * len(settings.encoder))
         self._client = AsyncClient(
             encoder=settings.encoder,
             tls=None if tls == Tls() else tls,
@@ -80,9 +85,9 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
                 message = f"media needs vLLM's HTTP server, with --middleware {MIDDLEWARE}"
                 raise InvalidRequestError("setting.invalid", message)
             arrival_time = time.time()
-            conversation, body = await asyncio.to_thread(
-                chats.encoder_request, self, messages, media, chat_params, prompt_extras or {}
-            )
+            chat = self, messages, media, chat_params, prompt_extras or {}
+            weight = weight_of_body(messages)
+            conversation, body = await off_loop(weight, chats.encoder_request, *chat)
             prompt = await self._hand_off(exchange, body, tok_params)
             return conversation, prompt | {"arrival_time": arrival_time}
 
@@ -112,14 +117,19 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
             # Beam search makes new requests at every step.
             num_requests = None if fields["use_beam_search"] else fields["n"] or 1
             order = {"ticket": ticket, "num_requests": num_requests}
-        prompt = await asyncio.to_thread(self._input, handoff, order, tok_params.max_output_tokens)
+        max_tokens = tok_params.max_output_tokens
+        prompt = await off_loop(weight_of(handoff), self._input, handoff, order, max_tokens)
         if fields["return_prompt_text"]:
             prompt["prompt"] = await self._async_tokenizer_decode(prompt["prompt_token_ids"])
         return prompt
 
     async def _encode(self, exchange: Exchange, body: Mapping[str, Any]) -> Handoff:
-        async with self._turns:
-            exchange.hold(encoded := await self._client.encode(body, early=True))
+        """Not early: vLLM needs whole items, and would poll its workers until they had come.
+
+        It also could not change a prompt that a file turned out to contradict.
+        """
+        async with self._video_turns if chats.has_video(body) else nullcontext(), self._turns:
+            exchange.hold(encoded := await self._client.encode(body))
         if self._settings.allow_encoder:
             return encoded.handoff
         return _held_at(encoded.handoff, encoded._peer.address)
