@@ -248,7 +248,8 @@ def folder():
 
 
 @pytest.fixture
-def segment(folder):
+def segment(folder, monkeypatch):
+    leave_free(monkeypatch, 1 << 40)  # a container's /dev/shm may be small
     yield (made := Segment(folder, Arena.span_for(16 * MIB, dense=False)))
     made.close()
 
@@ -316,17 +317,25 @@ def leave_free(monkeypatch, num_bytes):
 
 
 async def test_no_hole_is_punched_in_a_folder_that_could_not_fill_it_again(segment, monkeypatch):
+    arena = Arena(16 * MIB, segment)
     leave_free(monkeypatch, 64 * MIB)
-    stale, large = await push_out(Arena(16 * MIB, segment))
+    stale, large = await push_out(arena)
     assert segment.memory[stale.offset : stale.stop].count(0) == 0
     assert large.segment
 
 
 async def test_a_segment_with_holes_leaves_room_for_a_stale_reader(segment, monkeypatch, caplog):
+    arena = Arena(16 * MIB, segment)
     leave_free(monkeypatch, 260 * MIB)
-    _, large = await push_out(Arena(16 * MIB, segment))
+    _, large = await push_out(arena)
     assert large.segment is None
     assert "No space left" in caplog.text
+
+
+async def test_slots_are_not_spread_in_a_folder_that_only_just_holds_them(segment, monkeypatch):
+    leave_free(monkeypatch, 16 * MIB)
+    with refused("overload.held_bytes"):
+        await push_out(Arena(16 * MIB, segment))
 
 
 async def test_a_hole_that_is_still_to_be_punched_does_not_take_new_rows(segment, monkeypatch):

@@ -18,11 +18,16 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from mmhandoff.core.errors import LimitExceededError, OverloadedError, UnavailableError
+from mmhandoff.core.errors import (
+    InternalError,
+    LimitExceededError,
+    OverloadedError,
+    UnavailableError,
+)
 from mmhandoff.core.tensor import DTYPES, Array, TensorHandle
 from mmhandoff.transport.budget import WaitingLine
 from mmhandoff.transport.placement import Placement
@@ -92,7 +97,7 @@ class Arena:
         self.cached_bytes = 0
         self.twin: Twin | None = None
         self._segment = segment
-        self._span = len(segment.memory) if segment and not dense else self.span_for(size, dense)
+        self._span = segment.span_for(size) if segment and not dense else self.span_for(size, dense)
         self._private = mmap.mmap(-1, max(self._span, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         # No further than `size`, since the kernel fills the holes in huge pages again.
         with suppress(AttributeError, OSError):  # where there are none, this is only slower
@@ -165,7 +170,7 @@ class Arena:
             while (slots := self._take(self._lengths(sizes()), hits := kept(), ahead)) is None:
                 if not self._are_in_the_way(hits, self._lengths(sizes())):
                     return None
-                self._cached[min(hits, key=lambda slot: slot.num_bytes)]()
+                self._evict(min(hits, key=lambda slot: slot.num_bytes))
             grant(slots)
             return slots + hits
 
@@ -226,7 +231,12 @@ class Arena:
             self.cached_bytes -= slot.num_bytes
 
     def evict_oldest(self) -> None:
-        next(iter(self._cached.values()))()
+        self._evict(next(iter(self._cached)))
+
+    def _evict(self, slot: Slot) -> None:
+        self._cached[slot]()
+        if self._slots.get(slot.start) is slot:
+            raise InternalError("internal.failure", "the owner of an evicted slot did not free it")
 
     def _lengths(self, sizes: Sequence[int]) -> list[int]:
         return [self.size_for([size]) for size in sizes]
@@ -266,7 +276,7 @@ class Arena:
         while index := bisect_left(self._cached_starts, stop):
             if (below := self._slots[self._cached_starts[index - 1]]).stop <= start:
                 break
-            self._cached[below]()
+            self._evict(below)
         self._placement.occupy(start, stop)
         self.used_bytes += stop - start
         self._generation += 1
@@ -285,33 +295,6 @@ class Arena:
         slot.memory[slot.offset - GENERATION_BYTES : slot.offset] = stamp
         if self.twin:
             self.twin.stamp(slot, generation)
-
-    # OLD STORE: begin
-    @property
-    def evictable(self) -> Any:
-        arena = self
-
-        class View:
-            def __setitem__(self, slot: Slot, evict: Callable[[], object]) -> None:
-                arena.cache(slot, evict)
-
-            def values(self) -> Any:
-                return arena._cached.values()
-
-            def pop(self, slot: Slot, _: None) -> bool:
-                was_cached = slot in arena._cached
-                arena.uncache(slot)
-                return was_cached
-
-        return View()
-
-    def places(self, sizes: Sequence[int], around: Iterable[Slot]) -> list[int] | None:
-        return Placement(self._span).pack(self._lengths(sizes), self._avoiding(list(around), 0))
-
-    def wake_waiters(self) -> None:
-        self._line.wake()
-
-    # OLD STORE: end
 
 
 @cache

@@ -67,7 +67,7 @@ class WaitingLine:
         finally:
             if claim in self._claims:
                 del self._claims[claim]
-                self.wake()
+                self._wake()
         return claim.granted.done()
 
     def recount(self, holder: Holder, num_bytes: int) -> None:
@@ -78,9 +78,9 @@ class WaitingLine:
                 claim.passed_bytes += num_bytes - before
             if num_bytes:
                 self._passers[holder] = (num_bytes, passed)
-        self.wake()
+        self._wake()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         # Not at once: the caller may be halfway through a change that a grant must not see.
         if self._claims and not self._is_waking:
             self._is_waking = True

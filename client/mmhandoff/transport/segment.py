@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import logging
+import math
 import mmap
 import os
 import re
@@ -56,14 +57,23 @@ class Segment:
             self.close()
             raise
 
+    def span_for(self, size: int) -> int:
+        """How much of it to use for `size` bytes of slots."""
+        if not size <= self._free_bytes() < size + 2 * _SPARE_BYTES:
+            return len(self.memory)
+        # It could punch no holes here, so slots that were spread would fill the folder.
+        _log.info(
+            "%s has under %d bytes beyond max_held_bytes, so rows may wait for a gap",
+            *(self._path.parent, 2 * _SPARE_BYTES),
+        )
+        return size
+
     def is_backed(self, start: int, stop: int) -> bool:
         """If so, there is no need to wait for `back`."""
         return not (self._punching and not self._punching.done()) and not self._lacking(start, stop)
 
-    def back(self, start: int, stop: int | None = None) -> bool:
+    def back(self, start: int, stop: int) -> bool:
         """Allocate these bytes, and say whether there was room. It blocks."""
-        if stop is None:
-            start, stop = 0, start
         return self._thread.submit(self._back, start, stop).result()
 
     def punch(self, pages: Sequence[Range]) -> None:
@@ -83,7 +93,8 @@ class Segment:
         # Only what is lacking: when tmpfs fails, it drops every untouched page that was asked for.
         lacking = self._lacking(start, stop)
         try:
-            if lacking and self._has_holes and not self._can_spare(lacking):
+            needed = sum(high - low for low, high in lacking)
+            if needed and self._has_holes and self._free_bytes() < needed + _SPARE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             for low, high in lacking:
                 os.posix_fallocate(self._file, low, high - low)
@@ -98,7 +109,7 @@ class Segment:
         return True
 
     def _punch(self, pages: Sequence[Range]) -> None:
-        if not self._can_spare([]):
+        if self._free_bytes() < _SPARE_BYTES:
             return
         self._has_holes = True
         try:
@@ -110,11 +121,10 @@ class Segment:
         except OSError as error:
             _log.warning("%s cannot give back its free pages: %s", self._path, error.strerror)
 
-    def _can_spare(self, taking: Sequence[Range]) -> bool:
-        """Whether the folder would still have its spare room."""
+    def _free_bytes(self) -> float:
         folder = os.fstatvfs(self._file)
-        left = folder.f_bavail * folder.f_frsize - sum(high - low for low, high in taking)
-        return left >= _SPARE_BYTES or not folder.f_blocks  # a tmpfs with no limit reports zeros
+        # A tmpfs with no limit reports zeros.
+        return folder.f_bavail * folder.f_frsize if folder.f_blocks else math.inf
 
 
 def map_segment(folder: Path, name: str) -> mmap.mmap | None:
