@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import numpy as np
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -15,7 +16,6 @@ from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 from tests.support.chats import video
 from tests.support.refusals import refused
 from tests.support.services import (
-    eventually,
     free_address,
     until_metric,
     until_nothing_is_held,
@@ -107,6 +107,26 @@ async def test_a_back_end_that_cannot_plan_keeps_the_threads_that_it_was_promise
     assert len(threads["prepare"]) == len(threads["spoil"]) == 1
 
 
+async def test_a_back_end_that_cannot_plan_may_reuse_the_memory_of_its_blocks(rig, monkeypatch):
+    tower, buffer, gate = rig.encoder._tower, [], threading.Event()
+
+    def in_one_buffer(spec):
+        assert gate.wait(60)
+        rows = np.vstack(list(tower(spec)))
+        buffer[:] = buffer or [rows]
+        buffer[0][:] = rows
+        yield buffer[0]
+
+    monkeypatch.setattr(rig.encoder, "_tower", in_one_buffer)
+    videos = [recipe(8, 6, seed) for seed in range(2)]
+    async with rig.here() as client:
+        encoded = [await client.encode(request(each), early=True) for each in videos]
+        gate.set()
+        for each, sent in zip(encoded, videos, strict=True):
+            answer = await client.generate(each.handoff, request()).result()
+            assert answer.token_ids == rig.expected(sent)
+
+
 async def test_uploads_are_refused_before_they_are_sent_when_their_budget_is_held(rig):
     page = free_address()
     async with (
@@ -127,8 +147,9 @@ async def test_uploads_are_refused_before_they_are_sent_when_their_budget_is_hel
 
 
 async def test_an_upload_that_trickles_gives_up_its_place(rig):
+    page = free_address()
     async with (
-        rig.here(max_requests=1, media_timeout=1) as client,
+        rig.here(max_requests=1, media_timeout=1, metrics_listen=page) as client,
         open_channel(client.addresses["encoder"]) as channel,
     ):
         call = await announce(channel, 1 << 30)
@@ -139,7 +160,8 @@ async def test_an_upload_that_trickles_gives_up_its_place(rig):
                 await asyncio.sleep(0.05)
 
         writing = asyncio.create_task(trickle())
-        await eventually(writing.done)
+        await until_metric(page, "refusals_total:request.upload_stalled", bool)
+        writing.cancel()
         await asyncio.gather(writing, return_exceptions=True)
         await until_nothing_is_held(client)
         await rig.answers(client, recipe(8))

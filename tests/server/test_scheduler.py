@@ -1,11 +1,15 @@
 """Batches, fairness, cancels and the pixel budget, by counts and order."""
 
 import asyncio
+import gc
+import weakref
 from contextlib import AsyncExitStack
 
 import pytest
 
-from mmhandoff.core import InternalError, InvalidRequestError, LeaseLostError
+from mmhandoff.adapters.interface import Media
+from mmhandoff.core import InternalError, InvalidRequestError, LeaseLostError, MMHandoffError
+from mmhandoff.server.encoder import uploads
 from tests.support import pieces
 from tests.support.pieces import PIECE_BYTES
 from tests.support.refusals import refused
@@ -184,17 +188,55 @@ async def test_decoding_keeps_only_a_few_pieces_ahead_and_a_release_stops_it(rig
     assert (len(rig.encoder.decoded), len(rig.encoder.batches)) == (3, 1)
 
 
-@pytest.mark.parametrize("timeout", [None, 2])
-async def test_a_cancel_or_a_deadline_stops_a_decode_between_two_pieces(rig, timeout):
+async def test_a_cancel_stops_a_decode_between_two_pieces(rig):
     rig.encoder.decode_gate(0, 2)  # which never opens
     async with rig.here() as client:
-        encoding = asyncio.create_task(client.encode(request(recipe(8, 1000)), timeout=timeout))
+        encoding = asyncio.create_task(client.encode(request(recipe(8, 1000))))
         await eventually(lambda: len(rig.encoder.decoded) == 3)
-        if not timeout:
-            encoding.cancel()
-        await asyncio.gather(encoding, return_exceptions=True)
+        encoding.cancel()
         await until_nothing_is_held(client)
     assert (rig.encoder.closed, len(rig.encoder.decoded)) == ([0], 3)
+
+
+@pytest.mark.parametrize("fault", ["too_few", "panic"])
+async def test_a_tower_that_misbehaves_fails_one_request_and_goes_on(rig, fault):
+    run_tower, faults = pieces.Encoder.run_tower, [fault]
+
+    class Panic(BaseException):
+        pass
+
+    def misbehave(*given):
+        if not faults:
+            return run_tower(rig.encoder, *given)
+        if faults.pop() == "panic":
+            raise Panic
+        return []
+
+    rig.encoder.run_tower = misbehave
+    async with rig.here() as client:
+        with refused("internal.failure"):
+            await rig.answers(client, recipe(8))
+        await rig.answers(client, recipe(8))
+
+
+async def test_a_file_is_let_go_with_its_request_and_not_left_to_the_collector(rig, monkeypatch):
+    files = weakref.WeakValueDictionary()
+
+    def tracked(*fields):
+        files[object()] = media = Media(*fields)
+        return media
+
+    monkeypatch.setattr(uploads, "Media", tracked)
+    gc.disable()
+    try:
+        async with rig.here(max_held_bytes=1 << 20) as client:
+            await rig.answers(client, recipe(8, 4), recipe(8, 4, 1, claims=5))
+            for bad in (recipe(8, 4, damaged=2), recipe(8, crashes=0), recipe(1 << 14)):
+                with pytest.raises(MMHandoffError):
+                    await client.encode(request(bad))
+            await eventually(lambda: not files)
+    finally:
+        gc.enable()
 
 
 async def test_items_that_wait_for_room_have_no_pixels(rig):
@@ -242,7 +284,9 @@ async def test_a_file_that_contradicts_its_plan_never_yields_rows_under_that_lay
         wrong = await stack.enter_async_context(await client.encode(request(video), early=True))
         with refused("lease.mispredicted", "encode again", kind=LeaseLostError):
             await answer(client, wrong)
-        assert await answer(client, await early(client, video)) == rig.expected(video)
+        right = await early(client, video)
+        assert await answer(client, right) == rig.expected(video)
+    assert right.items[0].content_key != wrong.items[0].content_key
 
 
 async def test_callers_see_nothing_of_several_files_that_contradict_their_plans(rig):

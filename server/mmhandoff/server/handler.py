@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from contextvars import ContextVar
@@ -122,9 +123,12 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
         # A reader pins all of its items at once, and takes each only when its engine has room.
         seconds = None if method.name == "Fetch" else _UNREAD_SECONDS
         async with observer(context), aclosing(call(await only_request(context))) as responses:
-            async for response in responses:
-                with Patience(seconds, "rpc.reader_stalled", "the caller took no message"):
+            with Patience(seconds, "rpc.reader_stalled", "the caller took no message") as patience:
+                patience.pause()
+                async for response in responses:
+                    patience.renew()
                     await _write(context, _serialised(response))
+                    patience.pause()
 
     if method.server_streaming:
         return grpc.stream_stream_rpc_method_handler(streaming)
@@ -173,6 +177,9 @@ async def observed(
                 metrics.refusals.labels(error.rule).inc()
                 if error.rule == "engine.dead":
                     on_death()
+                # gRPC keeps an abort in a cycle, and with it these frames and the request's files.
+                traceback.clear_frames(raised.__traceback__)
+                raised.__context__ = None
                 raise error from None
             finally:
                 metrics.calls.labels(method, facts["code"]).inc()
@@ -184,7 +191,7 @@ async def observed(
         await context.abort(code, text, ((DETAILS_KEY, details),))
 
 
-def as_typed(error: Exception) -> MMHandoffError:
+def as_typed(error: BaseException) -> MMHandoffError:
     if isinstance(error, MMHandoffError):
         return error
     _log.error("a request failed unexpectedly", exc_info=error)

@@ -25,7 +25,7 @@ def naming(origin: Origin) -> Iterator[None]:
         raise type(error)(error.rule, message, origin.field) from None
 
 
-def detached(error: Exception) -> MMHandoffError:
+def detached(error: BaseException) -> MMHandoffError:
     """A copy with no traceback, which would keep the media and the pixels alive."""
     typed = mispredicted() if isinstance(error, MispredictedError) else as_typed(error)
     return type(typed)(typed.rule, typed.message, typed.field)

@@ -12,10 +12,11 @@ from typing import cast
 
 from mmhandoff.adapters.interface import Encoder, Expansion, Media, Options, Plan, PlansItems
 from mmhandoff.core.errors import CallCancelledError, InternalError, MMHandoffError
+from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.failures import detached, is_misprediction, mispredicted
-from mmhandoff.server.encoder.rows import check_rows
+from mmhandoff.server.encoder.rows import check_rows, store_rows
 from mmhandoff.server.encoder.scheduler import PIECES_PER_JOB, Job, Scheduler
 from mmhandoff.server.encoder.whole_items import WholeItems
 from mmhandoff.server.telemetry import Metrics, Stopwatch
@@ -63,6 +64,9 @@ class EncodedItem:
 
     def __init__(self, source: Source, context: EncoderContext) -> None:
         self.key = source.key
+        self._is_exact = source.key in context.mispredicted
+        # An engine may have cached the first rows of the plan that proved wrong.
+        self.content_key = digest(["exact"], source.key) if self._is_exact else source.key
         self.pruning_rate = source.pruning_rate
         self.state = State.PLANNING
         self.error: MMHandoffError | None = None
@@ -135,9 +139,9 @@ class EncodedItem:
     async def _plan(self, source: Source, held: ExitStack) -> Plan:
         context = self._context
         if whole := context.whole_items:
-            return await whole.plan(source.media, source.options, lambda: self.is_being_sent, held)
-        exact = self.key in context.mispredicted
-        job = Job(cast(PlansItems, context.backend).plan(source.media, source.options, exact))
+            return await whole.plan(source.media, source.options, self._store_block, held)
+        steps = cast(PlansItems, context.backend).plan(source.media, source.options, self._is_exact)
+        job = Job(steps, is_brief=source.media.modality == "image")
         context.scheduler.submit([job])
         return cast(Plan, await context.scheduler.outcome(job))
 
@@ -164,6 +168,7 @@ class EncodedItem:
             self._accept,
             # A batch changes the last bits of a row, and those decide ties in pruning.
             runs_alone=bool(self.pruning_rate),
+            is_brief=plan.expansion.modality == "image" or plan.num_pieces == 1,
         )
         self._enter(State.ENCODING)
         await self._context.scheduler.outcome(self.job)
@@ -178,15 +183,21 @@ class EncodedItem:
     def _accept(self, first_step: int, rows: Array) -> None:
         num_rows = self.unpruned.shape[0]
         first_row = first_step * num_rows // self.expansion.grid.t
-        if not self._context.whole_items:
+        if not self._context.whole_items:  # whose blocks have been through `_store_block`
             check_rows(rows, first_row)
-        if self.pruning_rate:
-            return
-        if twin := self._context.arena.twin:
-            twin.write(self.reserved, first_row, rows)
+            self._mirror(rows, first_row)
         # The last rows are withheld until the whole file is known to agree with its plan.
-        if (stop := first_row + len(rows)) < num_rows:
+        if (stop := first_row + len(rows)) < num_rows and not self.pruning_rate:
             self.task.get_loop().call_soon_threadsafe(self._publish, stop)
+
+    def _store_block(self, block: Array, first_row: int) -> None:
+        place = self.rows[first_row : first_row + len(block)]
+        store_rows(block, place, first_row, on_two_cores=not self.is_being_sent)
+        self._mirror(block, first_row)
+
+    def _mirror(self, rows: Array, first_row: int) -> None:
+        if (twin := self._context.arena.twin) and not self.pruning_rate:
+            twin.write(self.reserved, first_row, rows)
 
     def _prune(self, rows: Array) -> pruning.Mask:
         mask = pruning.retention_mask(rows, self.expansion.grid.t, self.pruning_rate)

@@ -219,7 +219,7 @@ class Pipeline:
         def complete() -> handoff_pb2.Handoff:
             pruned = pruning.prune(layout, [item.mask for item in items])
             described = (
-                replace(entry, content_key=item.key, rows=handle)
+                replace(entry, content_key=item.content_key, rows=handle)
                 for entry, item, handle in zip(pruned.items, items, handles, strict=True)
             )
             handoff = replace(pruned, items=tuple(described), cache_salt=conversation.cache_salt)

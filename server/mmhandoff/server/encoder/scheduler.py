@@ -47,6 +47,7 @@ class Job:
     rows: Array = field(default_factory=lambda: np.empty(0))  # [grid steps, cells, width]
     accept: Callable[[int, Array], None] = lambda step, rows: None  # on the tower's thread
     runs_alone: bool = False
+    is_brief: bool = False  # an image, or a clip of one piece
 
     # The rest is the scheduler's.
     result: Any = None
@@ -61,10 +62,6 @@ class Job:
     has_ended: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)  # the same, for the event loop
     context: Context = field(default_factory=copy_context)  # gives a log line its request id
-
-    @property
-    def is_brief(self) -> bool:
-        return self.num_pieces == 1
 
 
 @dataclass(eq=False)
@@ -139,10 +136,13 @@ class Scheduler:
             job.result, is_exhausted = stop.value, True
             if job.next_step < len(job.rows):
                 self._fail(job, miscount(f"{job.next_step} steps of {len(job.rows)}"))
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust is no Exception
             self._fail(job, error)
         if job.error:
-            job.steps.close()
+            try:
+                job.steps.close()
+            except BaseException as error:
+                self._fail(job, error)
             is_exhausted = True
         with self._lock:
             self._idle_threads += 1
@@ -179,24 +179,25 @@ class Scheduler:
         if not (batch := [each for each in batch if not each.job.error]):
             return
         try:
-            written = self._run_tower([each.piece for each in batch], list(map(_rows_of, batch)))
-        except Exception as error:
+            rows = self._run_tower([each.piece for each in batch], list(map(_rows_of, batch)))
+            written = list(zip(batch, rows, strict=True))
+        except BaseException as error:
             if len(batch) == 1:
                 self._fail(batch[0].job, error)
                 return
             _log.warning("a batch raised %s, so its pieces run alone", type(error).__name__)
         else:
-            for each, rows in zip(batch, written, strict=True):
+            for each, own in written:
                 try:
                     if not each.job.error:
-                        each.job.accept(each.first_step, rows)
+                        each.job.accept(each.first_step, own)
                 except Exception as error:
                     self._fail(each.job, error)
             return
         for each in batch:  # out here, since the error's traceback held the batch's memory
             self._run([each])
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: Job, error: BaseException) -> None:
         typed = job.context.copy().run(detached, error)
         with self._lock:
             self._stop(job, typed)

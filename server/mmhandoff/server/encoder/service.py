@@ -138,7 +138,7 @@ class EncoderService:
                 message = f"transport {request.transport!r} is not one of {list(self._senders)}"
                 raise InvalidHandoffError("fetch.no_transport", message)
             held = encoder_pb2.HeldTensor(
-                content_key=item.key,
+                content_key=item.content_key,
                 dtype=item.handle.dtype,
                 shape=item.handle.shape,
                 model=self._info.model,

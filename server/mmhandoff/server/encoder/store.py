@@ -148,6 +148,7 @@ class Holding:
             self._hold_again()
 
     def close(self) -> None:
+        self._makers.clear()  # they hold the files
         while self.items:
             self._store.let_go(self.items.popitem()[1])
 

@@ -14,12 +14,13 @@ from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.rules import items
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.server.encoder.failures import miscount
-from mmhandoff.server.encoder.rows import store_rows
 from mmhandoff.transport.budget import Budget
 from mmhandoff.transport.threads import outlast
 
 # Such a back end does not say what it holds. This is two RGB frames of 16x16, in float32.
 _BYTES_PER_PATCH = 2 * 3 * 16 * 16 * 4
+
+StoreBlock = Callable[[Array, int], None]  # with its first row
 
 
 class WholeItems:
@@ -39,7 +40,7 @@ class WholeItems:
             yield
 
     async def plan(
-        self, media: Media, options: Options, is_being_sent: Callable[[], bool], held: ExitStack
+        self, media: Media, options: Options, store: StoreBlock, held: ExitStack
     ) -> Plan:
         """Its pixels count until `held` is closed."""
         async with (
@@ -53,7 +54,7 @@ class WholeItems:
         if share := await self.pixels.take(0):
             held.callback(share.release)
             share.resize(grid.t * grid.h * grid.w * _BYTES_PER_PATCH)
-        tower = _Tower(blocks, grid.t, self._backend.model, is_being_sent)
+        tower = _Tower(blocks, grid.t, self._backend.model, store)
         return Plan(
             expansion=expansion,
             pieces=(Piece(replace(grid, t=1), tower) for _ in range(grid.t)),
@@ -64,44 +65,38 @@ class WholeItems:
 
     @staticmethod
     def run_tower(pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
-        """The rows are checked as they are copied."""
-        return [piece.pixels.fill(rows) for piece, rows in zip(pieces, into, strict=True)]
+        for piece, rows in zip(pieces, into, strict=True):
+            piece.pixels.step(len(rows))
+        return into
 
 
 class _Tower:
-    """Hands out one item's blocks, whatever their size, a step of the grid at a time."""
+    """Runs one item's iterator, whose blocks may be of any size, a step of the grid at a time."""
 
     def __init__(
-        self,
-        blocks: Iterator[Array],
-        num_steps: int,
-        model: ModelIdentity,
-        is_being_sent: Callable[[], bool],
+        self, blocks: Iterator[Array], num_steps: int, model: ModelIdentity, store: StoreBlock
     ) -> None:
         self._blocks = blocks
         self._num_steps = num_steps
         self._model = model
-        self._is_being_sent = is_being_sent
-        self._rest: Array | None = None  # of the latest block
-        self._cursor = 0
+        self._store = store
+        self._num_asked = self._num_stored = 0  # rows
 
-    def fill(self, step: Array) -> Array:
-        cells, num_rows = len(step), len(step) * self._num_steps
-        block = self._next_block(cells, num_rows) if self._rest is None else self._rest
-        block, self._rest = (block, None) if len(block) == cells else (block[:cells], block[cells:])
-        store_rows(block, step, self._cursor, on_two_cores=not self._is_being_sent())
-        self._cursor += cells
-        if self._cursor == num_rows and next(self._blocks, None) is not None:
-            raise miscount(f"more than {num_rows} rows")
-        return block
-
-    def _next_block(self, cells: int, num_rows: int) -> Array:
+    def step(self, cells: int) -> None:
+        """A block is stored whole and at once, since the back end may then reuse its memory."""
+        self._num_asked += cells
+        if self._num_asked <= self._num_stored:
+            return
+        num_rows = cells * self._num_steps
         if (block := next(self._blocks, None)) is None:
-            raise miscount(f"{self._cursor} rows of {num_rows}")
+            raise miscount(f"{self._num_stored} rows of {num_rows}")
         given = TensorHandle(block.dtype.name, block.shape)
         for broken in items.row_shape(given, len(block), self._model, "the tower's rows"):
             raise InternalError(broken.rule, broken.message)
-        due = num_rows - self._cursor
+        due = num_rows - self._num_stored
         if not 0 < len(block) <= due or len(block) % cells:
             raise miscount(f"{len(block)} rows where {due} are due, {cells} a step")
-        return block
+        self._store(block, self._num_stored)
+        self._num_stored += len(block)
+        if len(block) == due and next(self._blocks, None) is not None:
+            raise miscount(f"more than {num_rows} rows")
