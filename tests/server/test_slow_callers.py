@@ -1,5 +1,7 @@
 """Callers that stop reading, or never write, are timed out. Those that are only slow are not."""
 
+import asyncio
+
 import grpc
 import pytest
 
@@ -126,3 +128,12 @@ async def test_a_call_that_is_cancelled_before_its_request_is_no_refusal(rig):
         )
         call.cancel()
         await until_metric(page, "calls_total:CANCELLED:Generate", lambda count: count == 1)
+
+
+async def test_a_slow_engine_is_not_taken_for_a_slow_caller(rig, monkeypatch):
+    monkeypatch.setattr(handler, "_UNREAD_SECONDS", 0.2)
+    async with rig.here() as client:
+        # The loop runs timers in order, so any that the service has set comes before this one.
+        rig.engine.after_token = rig.engine.after_window = lambda: asyncio.sleep(0.3)
+        answer = await client.chat(request(SMALL, max_tokens=2)).result()
+    assert answer.token_ids == rig.expected(SMALL)[:2]

@@ -63,20 +63,27 @@ class Answer:
 
 
 def read_delta(response: prefill_pb2.GenerateResponse) -> Delta:
+    """It runs for every token. A slice of a repeated field is far cheaper than a walk over it."""
+    tops, calls = response.top_logprobs[:], response.tool_calls[:]
     return Delta(
         response.text,
-        tuple(response.token_ids),
-        tuple(response.logprobs),
+        tuple(response.token_ids[:]),
+        tuple(response.logprobs[:]),
         index=response.index,
         finish_reason=response.finish.reason or None,
-        pieces=tuple(response.pieces),
-        top_logprobs=tuple(
-            tuple(Candidate(each.token_id, each.logprob, each.piece) for each in top.candidates)
-            for top in response.top_logprobs
-        ),
+        pieces=tuple(response.pieces[:]),
+        top_logprobs=tuple(map(_candidates, tops)),
         reasoning=response.reasoning,
-        tool_calls=tuple(ToolCall(call.name, call.arguments_json) for call in response.tool_calls),
+        tool_calls=tuple(map(_tool_call, calls)),
     )
+
+
+def _candidates(top: prefill_pb2.TopLogprobs) -> tuple[Candidate, ...]:
+    return tuple(Candidate(each.token_id, each.logprob, each.piece) for each in top.candidates)
+
+
+def _tool_call(call: prefill_pb2.ToolCall) -> ToolCall:
+    return ToolCall(call.name, call.arguments_json)
 
 
 def assemble(

@@ -8,13 +8,13 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from mmhandoff.client.answer import named_timings
-from mmhandoff.client.connections import Connections, Deadline, no_address
+from mmhandoff.client.connections import Connections, Deadline, Link, no_address
 from mmhandoff.client.fetch import with_rows_inline
 from mmhandoff.client.request import ChatUpload
 from mmhandoff.core import wire
@@ -66,16 +66,17 @@ class EncoderPeer:
 
     async def info(self, timeout: float | None) -> encoder_pb2.EncoderServiceInfoResponse:
         request = encoder_pb2.EncoderServiceInfoRequest()
-        with self._stub() as stub:
+        with self._link() as link:
+            stub = link.stub(_new_stub)
             return await stub.Info(request, timeout=timeout, metadata=self._connections.metadata())
 
     async def encode(self, upload: ChatUpload, early: bool, timeout: float | None) -> AsyncEncoded:
         encode_id = secrets.token_urlsafe(24)
+        first = encoder_pb2.EncodeRequest(chat=upload.chat, return_early=early, encode_id=encode_id)
+        call: Any
 
         async def messages() -> AsyncIterator[encoder_pb2.EncodeRequest]:
-            yield encoder_pb2.EncodeRequest(
-                chat=upload.chat, return_early=early, encode_id=encode_id
-            )
+            yield first
             if UPLOAD_HEADER not in tuple(await call.initial_metadata()):
                 return
             for data in upload.uploads:
@@ -83,10 +84,15 @@ class EncoderPeer:
                     yield encoder_pb2.EncodeRequest(data=bytes(data[start : start + _UPLOAD_BYTES]))
 
         try:
-            with self._stub(lambda: call.time_remaining()) as stub:
+            with self._link(lambda: call.time_remaining()) as link:
                 metadata = self._connections.metadata()
-                call = stub.Encode(messages(), timeout=timeout, metadata=metadata)
-                await _until_ended(call, self.address)
+                if upload.uploads:
+                    call = link.stub(_new_stub).Encode(
+                        messages(), timeout=timeout, metadata=metadata
+                    )
+                    await _until_ended(call, self.address)
+                else:
+                    call = link.stub(_encode_at_once)(first, timeout=timeout, metadata=metadata)
                 response = await call
             weight = weight_of(response.handoff) + response.ByteSize()
             return await off_loop(weight, AsyncEncoded, self, response)
@@ -98,12 +104,14 @@ class EncoderPeer:
 
     async def renew(self, handoff: Handoff, timeout: float | None) -> float:
         request = encoder_pb2.RenewRequest(lease_ids=[lease.id for lease in handoff.leases])
-        with self._stub() as stub:
+        with self._link() as link:
+            stub = link.stub(_new_stub)
             call = stub.Renew(request, timeout=timeout, metadata=self._connections.metadata())
             return (await call).lease_seconds
 
     async def release(self, request: encoder_pb2.ReleaseRequest, timeout: float | None) -> None:
-        with self._stub() as stub:
+        with self._link() as link:
+            stub = link.stub(_new_stub)
             await stub.Release(request, timeout=timeout, metadata=self._connections.metadata())
 
     def release_soon(self, request: encoder_pb2.ReleaseRequest) -> asyncio.Task[None]:
@@ -126,12 +134,10 @@ class EncoderPeer:
             return await with_rows_inline(handoff, link.channel, self._connections.token, timeout)
 
     @contextmanager
-    def _stub(
-        self, time_remaining: Callable[[], float | None] = lambda: None
-    ) -> Iterator[encoder_pb2_grpc.EncoderServiceAsyncStub]:
+    def _link(self, time_remaining: Callable[[], float | None] = lambda: None) -> Iterator[Link]:
         name = f"the encoder at {self.address}"
         with self._connections.link(self.address) as link, typed_errors(name, time_remaining):
-            yield link.stub(_new_stub)
+            yield link
 
 
 class AsyncEncoded:
@@ -243,6 +249,15 @@ async def _first_to_answer(
 
 def _new_stub(channel: grpc.aio.Channel) -> encoder_pb2_grpc.EncoderServiceAsyncStub:
     return encoder_pb2_grpc.EncoderServiceStub(channel)
+
+
+def _encode_at_once(channel: grpc.aio.Channel) -> Any:
+    """On the wire, a stream of one message is a unary call, which takes gRPC one step, not six."""
+    return channel.unary_unary(
+        "/mmhandoff.v1.EncoderService/Encode",
+        encoder_pb2.EncodeRequest.SerializeToString,
+        encoder_pb2.EncodeResponse.FromString,
+    )
 
 
 async def _until_ended(call: grpc.aio.Call, address: str) -> None:

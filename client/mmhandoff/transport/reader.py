@@ -27,6 +27,7 @@ from mmhandoff.core.errors import (
 from mmhandoff.core.handoff import Item
 from mmhandoff.core.tensor import ROW_DTYPES, Array, Lease
 from mmhandoff.core.window import Window
+from mmhandoff.rpc.offload import LARGE
 from mmhandoff.transport import cuda_ipc, grpc_stream
 from mmhandoff.transport.arena import Arena, Slot
 from mmhandoff.transport.fetch_call import FetchCall
@@ -119,7 +120,10 @@ class RowReader:
 
     async def gather(self, window: Window) -> Array:
         rows = await self.read(window)
-        step = await finish_or_drop(_GATHERER.submit(window.gather, rows))
+        if max(self._checked.num_tokens, len(window.token_ids)) * self._row_bytes < LARGE:
+            step = window.gather(rows)
+        else:
+            step = await finish_or_drop(_GATHERER.submit(window.gather, rows))
         self.verify()
         return step
 

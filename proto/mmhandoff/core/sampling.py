@@ -70,8 +70,8 @@ class Sampling:
         # Under a greedy default these would be silently ignored.
         if given.keys() & {"top_p", "top_k", "min_p", "seed"}:
             given.setdefault("temperature", 1.0)
-        given["stop"] = tuple(message.stop)
-        given["stop_token_ids"] = tuple(message.stop_token_ids)
+        given["stop"] = tuple(message.stop[:])
+        given["stop_token_ids"] = tuple(message.stop_token_ids[:])
         given["logit_bias"] = dict(message.logit_bias)
         return cls(**given)
 

@@ -51,9 +51,11 @@ class Window:
         step = np.zeros((levels, len(self.token_ids), hidden_size), ROW_DTYPES[model.dtype])
         bits = f"u{step.itemsize}"  # numpy copies bfloat16 one element at a time
         for index, source, target in self.placements:
-            given = TensorHandle(rows[index].dtype.name, rows[index].shape)
-            for broken in row_shape(given, items[index].rows.shape[0], model, f"rows[{index}]"):
-                raise InvalidHandoffError(broken.rule, broken.message, broken.field)
+            num_rows = items[index].rows.shape[0]
+            if (rows[index].dtype, rows[index].shape) != (step.dtype, (num_rows, model.row_width)):
+                given = TensorHandle(rows[index].dtype.name, rows[index].shape)
+                for broken in row_shape(given, num_rows, model, f"rows[{index}]"):
+                    raise InvalidHandoffError(broken.rule, broken.message, broken.field)
             placed = rows[index][source].view(bits).reshape(-1, levels, hidden_size)
             step.view(bits)[:, target] = placed.swapaxes(0, 1)
         return step

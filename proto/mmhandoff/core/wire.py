@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Callable
+from functools import cache, lru_cache
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -16,6 +19,9 @@ from mmhandoff.v1 import handoff_pb2, model_pb2, tensor_pb2
 
 M = TypeVar("M", bound=Message)
 V = TypeVar("V", bound=Value)
+_Reader = Callable[[Any], object]
+
+_MAX_KNOWN_BYTES = 4096  # a sender could otherwise have us keep anything
 
 # Each value's fields have the names of its message's fields, so one walk converts them all.
 _PAIRS: tuple[tuple[type[Value], type[Message]], ...] = (
@@ -76,30 +82,59 @@ def to_bytes(handoff: Handoff) -> bytes:
 
 
 def read(message: Message, kind: type[V]) -> V:
-    fields = {
-        name: _read_field(message, name) for name in kind.__dataclass_fields__ if name != "_unknown"
-    }
-    return kind(**fields, _unknown=_unknown_fields(message))
+    # Every field is given, and none is mutable, so the constructor would have nothing to add.
+    value = object.__new__(kind)
+    fields = vars(value)
+    for name, read_field in _readers(kind):
+        fields[name] = read_field(message)
+    return value
 
 
-def _read_field(message: Message, name: str) -> object:
+@cache
+def _readers(kind: type[Value]) -> list[tuple[str, _Reader]]:
+    blank = _MESSAGE_OF[kind]()
+    return [(name, _reader(blank, name)) for name in kind.__dataclass_fields__]
+
+
+def _reader(blank: Message, name: str) -> _Reader:
+    """How to read one field from any message of `blank`'s type."""
+    if name == "_unknown":
+        return _unknown_fields
     if name == "source":
-        chosen = message.WhichOneof(name)
-        return _read_field(message, chosen) if chosen else None
-    if name in _OPTIONAL and not message.HasField(name):
-        return None
-    content = getattr(message, name)
+        choices = {each: _reader(blank, each) for each in ("inline_bytes", "lease")}
+        return lambda m: choices[chosen](m) if (chosen := m.WhichOneof(name)) else None
+    present = _content_reader(blank, name)
+    return (lambda m: present(m) if m.HasField(name) else None) if name in _OPTIONAL else present
+
+
+def _content_reader(blank: Message, name: str) -> _Reader:
+    get = attrgetter(name)
+    content = get(blank)
     if isinstance(content, (int, float, str, bytes)):
-        return content
+        return get
+    if isinstance(content, model_pb2.ModelIdentity):
+        return lambda m: _identity(get(m))
     if isinstance(content, Message):
-        return read(content, _VALUE_OF[type(content)])
+        kind = _VALUE_OF[type(content)]
+        return lambda m: read(get(m), kind)
     if name in _REPEATED_SCALARS:
-        return tuple(content[:])  # a slice is copied in C, an element at a time is not
+        return lambda m: tuple(get(m)[:])  # a slice is copied in C, an element at a time is not
     if name == "extensions":
-        return dict(content)
+        return lambda m: dict(get(m)) if get(m) else {}
     if name == "locations":
-        return tuple(location.SerializeToString() for location in content)
-    return tuple(read(element, _VALUE_OF[type(element)]) for element in content)
+        return lambda m: tuple([location.SerializeToString() for location in get(m)[:]])
+    return lambda m: tuple([read(each, _VALUE_OF[type(each)]) for each in get(m)[:]])
+
+
+def _identity(message: model_pb2.ModelIdentity) -> ModelIdentity:
+    """Nearly every handoff that a process sees names the same model."""
+    data = message.SerializeToString()
+    return _known(data) if len(data) <= _MAX_KNOWN_BYTES else read(message, ModelIdentity)
+
+
+@lru_cache(16)
+def _known(identity: bytes) -> ModelIdentity:
+    return read(model_pb2.ModelIdentity.FromString(identity), ModelIdentity)
 
 
 def _unknown_fields(message: Message) -> bytes:

@@ -10,12 +10,14 @@ from mmhandoff.core.errors import DeadlineExceededError
 class Patience:
     """Raises `DeadlineExceededError` from a block that has waited for `seconds`, unless it is None.
 
-    Python 3.10 has no `asyncio.timeout`, and its `wait_for` would start a task for every token.
+    Python 3.10 has no `asyncio.timeout`, and a new timer for every token would cost too much.
     """
 
     def __init__(self, seconds: float | None, rule: str, what: str) -> None:
         self._seconds, self._rule, self._what = seconds, rule, what
+        self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
+        self._give_up: float | None = None
         self._has_run_out = False
 
     def __enter__(self) -> Patience:
@@ -24,10 +26,14 @@ class Patience:
 
     def renew(self) -> None:
         """Start the wait again."""
-        if self._timer:
-            self._timer.cancel()
-        if self._seconds is not None and (task := asyncio.current_task()):
-            self._timer = task.get_loop().call_later(self._seconds, self._run_out, task)
+        if self._seconds is not None:
+            self._give_up = self._loop.time() + self._seconds
+            if self._timer is None and (task := asyncio.current_task()):
+                self._set_timer(task, self._give_up)
+
+    def pause(self) -> None:
+        """Until `renew`, the service is not waiting for its caller."""
+        self._give_up = None
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._timer:
@@ -36,6 +42,13 @@ class Patience:
             message = f"{self._what} for {self._seconds:g} s"
             raise DeadlineExceededError(self._rule, message) from None
 
-    def _run_out(self, task: asyncio.Task[object]) -> None:
-        self._has_run_out = True
-        task.cancel()
+    def _set_timer(self, task: asyncio.Task[object], when: float) -> None:
+        self._timer = self._loop.call_at(when, self._look, task, when)
+
+    def _look(self, task: asyncio.Task[object], when: float) -> None:
+        self._timer = None
+        if self._give_up == when:
+            self._has_run_out = True
+            task.cancel()
+        elif self._give_up is not None:
+            self._set_timer(task, self._give_up)

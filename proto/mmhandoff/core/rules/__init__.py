@@ -75,6 +75,7 @@ RULES = (
     Rule(7, "timestamp tokens and markers", _GROUPS, lambda g: groups.in_prompt(g.handoff, g.ids)),
     Rule(8, "the values of positions", _LAYOUT, lambda g: mrope.values(g.handoff)),
 )
+_STAGES = [tuple(stage) for _, stage in groupby(RULES, lambda rule: rule.stage)]
 
 
 def violations(
@@ -90,7 +91,7 @@ def violations(
     fault is the last to run, so the result holds causes rather than their consequences.
     """
     given = _Given(handoff, limits or Limits(), model, compatible_digests)
-    for _, stage in groupby(RULES, lambda rule: rule.stage):
+    for stage in _STAGES:
         if found := tuple(violation for rule in stage for violation in rule.run(given)):
             return found
     return ()

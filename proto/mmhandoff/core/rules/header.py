@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from operator import attrgetter
 
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import FEATURES, MAJOR, Handoff, Version
@@ -45,18 +46,19 @@ def identity(model: ModelIdentity) -> Iterator[Violation]:
             f"dtype {model.dtype!r} is not one of {', '.join(ROW_DTYPES)}",
             "model.dtype",
         )
-    facts = model.facts()
     required: tuple[str, ...] = _REQUIRED_FACTS
     if model.format.timestamps_in_prompt:
         required += ("format.group_start_ids", "format.group_end_ids")
     for path in required:
-        if not facts[path]:
+        if not attrgetter(path)(model):
             yield Violation("model.incomplete", f"the model's {path} is not set", f"model.{path}")
 
 
 def same_model(
     theirs: ModelIdentity, ours: ModelIdentity, compatible_digests: Collection[str] = ()
 ) -> Iterator[Violation]:
+    if theirs == ours:
+        return
     expected = ours.facts()
     accepted = [compatible_digests] if isinstance(compatible_digests, str) else compatible_digests
     for path, found in theirs.facts().items():

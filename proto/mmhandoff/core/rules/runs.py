@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +26,12 @@ def placement(handoff: Handoff, ids: NDArray[np.int64]) -> Iterator[Violation]:
         for run in item.runs:
             owed[run.offset : run.stop] = pad_ids[item.modality]
     in_run = owed >= 0
-    if (wrong := np.flatnonzero(in_run & (ids != owed))).size:
+    if (wrong := (in_run & (ids != owed)).nonzero()[0]).size:
         index = wrong[0]
         message = f"token {index} lies in a run but has id {ids[index]}, not the pad {owed[index]}"
         yield Violation("runs.not_pad", message, f"token_ids[{index}]")
-    is_pad = np.logical_or.reduce([ids == pad for pad in pad_ids.values()])
-    if (stray := np.flatnonzero(is_pad & ~in_run)).size:
+    is_pad = reduce(or_, [ids == pad for pad in pad_ids.values()])
+    if (stray := (is_pad & ~in_run).nonzero()[0]).size:
         message = f"pad tokens that lie in no run: {stray.size}, the first at index {stray[0]}"
         yield Violation("runs.unowned_pad", message, f"token_ids[{stray[0]}]")
 

@@ -82,6 +82,8 @@ class TextStream:
 
     def _release(self, new: str) -> str:
         self._num_decoded += len(new)
+        if not self._stop:
+            return new
         text, old = self._withheld + new, len(self._withheld)
         stops = self._stop if self._num_pushed > self._min_tokens else ()
         places = (text.find(stop, max(0, old - len(stop) + 1)) for stop in stops)
