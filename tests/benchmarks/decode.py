@@ -1,4 +1,4 @@
-"""Time and memory of `decode_video`, against a plain PyAV decode that keeps the same frames."""
+"""Time and memory of planning and decoding a video, against plain PyAV."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from mmhandoff.core.limits import Limits
 from mmhandoff.media import decode_video
+from tests.media.clips import plan
 
 RATE = 30
 SIZE = (640, 360)
@@ -30,6 +31,7 @@ def measure() -> dict[str, dict[str, float]]:
 
     The plain names are for five minutes, where most groups are passed over. `_dense` is for ten
     seconds, where none can be; `decode_full_pyav_threaded` gives PyAV its frame threads too.
+    `decode_plan` plans 30 minutes, and `decode_demux_pyav` only reads the same packets.
     """
     loop = _encode_loop()
     median_ms = {}
@@ -50,12 +52,34 @@ def measure() -> dict[str, dict[str, float]]:
             if not all(np.array_equal(frames, results[0]) for frames in results[1:]):
                 raise RuntimeError("the sampled frames differ from those of a full decode")
         median_ms |= {name + suffix: statistics.median(times) for name, times in spent.items()}
+    median_ms |= _planning(_repeat(loop, 1800))
     short, long = (_peak_mib(_repeat(loop, seconds)) for seconds in (60, 600))
     return {
         "median_ms": median_ms,
         "peak_mib": {"decode_1_minute": short, "decode_10_minutes": long},
         "ratio": {"decode_peak_10_minutes_to_1": long / short},
     }
+
+
+def _planning(data: bytes) -> dict[str, float]:
+    def demux() -> int:
+        with av.open(io.BytesIO(data)) as source:
+            return sum(packet.size > 0 for packet in source.demux(video=0))
+
+    counters = {
+        "decode_plan": lambda: plan(data, lambda info: _spread(info.num_frames)).source.num_frames,
+        "decode_demux_pyav": demux,
+    }
+    spent = {name: [] for name in counters}
+    for _ in range(REPEATS):
+        counts = set()
+        for name, counter in counters.items():
+            start = time.perf_counter()
+            counts.add(counter())
+            spent[name].append((time.perf_counter() - start) * 1000)
+        if len(counts) > 1:
+            raise RuntimeError("the plan does not count the packets that PyAV reads")
+    return {name: statistics.median(times) for name, times in spent.items()}
 
 
 def _spread(num_frames: int) -> list[int]:

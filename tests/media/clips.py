@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from mmhandoff.core.limits import Limits
-from mmhandoff.media import decode_video
+from mmhandoff.media import decode_video, plan_video
 
 BITS = 8
 QUICK = {
@@ -133,6 +133,18 @@ def every_frame(info):
 def read(data, choose=every_frame, **limits):
     """`choose` is a sampler, or the indices themselves."""
     return decode_video(data, choose if callable(choose) else lambda _: choose, Limits(**limits))
+
+
+def plan(data, choose=every_frame, exact=False):
+    """Run `plan_video` to its end. `choose` is as in `read`."""
+    planning = plan_video(
+        data, choose if callable(choose) else lambda _: choose, Limits(), exact=exact
+    )
+    while True:
+        try:
+            next(planning)
+        except StopIteration as done:
+            return done.value
 
 
 def zeroed(data, number):

@@ -9,7 +9,7 @@ import pillow_heif
 from PIL import Image
 
 from mmhandoff.core.limits import Limits
-from mmhandoff.media import decode_image
+from mmhandoff.media import decode_image, image_size
 
 RED, GREEN, BLUE, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0)
 
@@ -43,4 +43,7 @@ def png(size, bits, colour_type, compressed_rows, key=None):
 
 
 def read(data, **limits):
-    return decode_image(data, Limits(**limits))
+    """Every still that the tests decode also checks `image_size`."""
+    pixels = decode_image(data, Limits(**limits))
+    assert image_size(data, Limits(**limits)) == pixels.shape[:2]
+    return pixels

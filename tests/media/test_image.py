@@ -8,6 +8,8 @@ import pytest
 from PIL import ExifTags, Image, ImageCms
 
 from mmhandoff.core.errors import InvalidRequestError, LimitExceededError
+from mmhandoff.core.limits import Limits
+from mmhandoff.media import decode_image, image_size
 from tests.media.clips import ordinary, picture
 from tests.media.stills import BLACK, BLUE, GREEN, RED, png, quarters, read, save
 
@@ -221,16 +223,19 @@ def test_what_is_not_an_image_is_refused():
 def test_mutated_images_give_pixels_or_a_typed_error(kind):
     chance = random.Random(0)
     whole = save(quarters(), kind)
+    limits = Limits(max_image_pixels=1 << 20)
     outcomes = set()
     for _ in range(150):
         data = bytearray(whole)
         for _ in range(chance.choice([1, 3])):
             data[chance.randrange(min(len(data), 700))] = chance.randrange(256)
         try:
-            pixels = read(data, max_image_pixels=1 << 20)
+            pixels = decode_image(data, limits)
         except (InvalidRequestError, LimitExceededError):
             outcomes.add("refused")
         else:
             outcomes.add("read")
             assert pixels.size and pixels.shape[2:] == (3,) and pixels.dtype == np.uint8
+            # libheif drops an impossible crop only as it decodes.
+            assert kind == "HEIF" or image_size(data, limits) == pixels.shape[:2]
     assert outcomes == {"read", "refused"}

@@ -161,3 +161,21 @@ def test_too_many_sampled_pixels_are_refused_before_any_are_kept(capped):
 def test_only_the_sampled_frames_are_kept(capped):
     data = flat("mp4", "libx264", (640, 360), 600)  # 400 MiB as RGB, 200 MiB as decoded
     assert capped(data, 32, spare_mib=160)[0] == "decoded"
+
+
+@pytest.mark.parametrize(
+    ("codec", "pix_fmt", "options"),
+    [
+        ("libx264", "yuv420p", {"preset": "ultrafast", "x264-params": "ref=16:bframes=3"}),
+        ("libx265", "yuv420p10le", None),
+    ],
+)
+def test_streamed_frames_take_no_more_than_the_plan_says(codec, pix_fmt, options, capped):
+    def draw(number, width, height):
+        return np.full((height, width, 3), number, np.uint8)
+
+    data = clips.encode("mp4", codec, size=(960, 540), pix_fmt=pix_fmt, options=options, draw=draw)
+    outcome, spent_mib = capped(data, -60, spare_mib=512)
+    assert outcome == "decoded"
+    assert spent_mib <= clips.plan(data).decoder_bytes / 2**20
+    assert spent_mib < 60 * 960 * 540 * 3 / 2**20 * 0.75  # less than keeping them would take

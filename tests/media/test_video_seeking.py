@@ -1,24 +1,9 @@
 import numpy as np
 import pytest
 
-from mmhandoff.media.track import Track
 from tests.media.clips import QUICK, encode, numbers, ordinary, plain_decode, read, remux
 
 OPEN_GROUPS = {"x264-params": QUICK["libx264"]["x264-params"] + ":open-gop=1"}
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """The numbers of the packets that are given to a decoder."""
-    fed = []
-    decode = Track.decode
-
-    def spy(self, number, packet):
-        fed.append(number)
-        return decode(self, number, packet)
-
-    monkeypatch.setattr(Track, "decode", spy)
-    return fed
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,16 @@ from mmhandoff.core.errors import InvalidRequestError
 _WHITE_IS_ZERO = 0
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """RGB and grey profiles are not applied, since the models' own processors apply none."""
+def check_samples(image: Image.Image) -> None:
     if image.mode in ("I", "F"):
         raise InvalidRequestError(
             "media.unsupported",
             "the image has signed, 32-bit or floating-point samples, which set no black or white",
         )
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """RGB and grey profiles are not applied, since the models' own processors apply none."""
     if image.mode.startswith("I;16"):
         return _narrow_grey(image).convert("RGB")
     if image.mode == "CMYK":

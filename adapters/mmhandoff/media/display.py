@@ -64,7 +64,7 @@ class Display:
                 f"the video changes shape, from {width}x{height} to {frame.width}x{frame.height}",
             )
         pixels = scaler.reformat(frame, *self.stretched, format="rgb24", threads=1).to_ndarray()
-        if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
+        if has_alpha(frame):
             # The colours stay those of the RGB conversion, which rounds unlike the RGBA one.
             alpha = frame.reformat(*self.stretched, format="rgba", threads=1).to_ndarray()[..., 3]
             pixels = np.asarray(on_white(Image.fromarray(np.dstack([pixels, alpha]))))
@@ -72,3 +72,7 @@ class Display:
             pixels = pixels.swapaxes(0, 1)
         pixels = pixels[:: -1 if self.mirror_y else 1, :: -1 if self.mirror_x else 1]
         return np.ascontiguousarray(pixels, np.uint8)
+
+
+def has_alpha(frame: VideoFrame) -> bool:
+    return frame.format.has_palette or any(part.is_alpha for part in frame.format.components)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from array import array
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
 
 import av
 import numpy as np
@@ -13,12 +12,8 @@ from av.video.frame import VideoFrame
 from numpy.typing import NDArray
 
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.core.limits import Limits
 from mmhandoff.media.packet_index import PacketIndex
-from mmhandoff.media.track import Track, open_track, pass_over
-
-if TYPE_CHECKING:
-    from mmhandoff.media.track import VideoPacket
+from mmhandoff.media.track import Track
 
 
 @dataclass(frozen=True)
@@ -77,41 +72,6 @@ def read_scanned(
             if index == last:
                 return
             index += 1
-
-
-def ends_inside_a_frame(
-    data: bytes | bytearray, packet_index: PacketIndex, limits: Limits
-) -> Generator[None, None, bool]:
-    """Whether the last packet was cut short, which the HEVC decoder passes over in silence.
-
-    A whole packet decodes the same whatever follows it. A cut one runs on into what follows.
-    """
-    last = len(packet_index.is_key) - 1
-    # In an open group, a frame that shows before its key frame needs the group before.
-    start = int(
-        np.flatnonzero(
-            packet_index.is_key & (packet_index.stamps <= packet_index.stamps[last])
-        ).max(initial=0)
-    )
-
-    def last_picture(suffix: bytes) -> Generator[None, None, bytes | None]:
-        picture = None
-        with open_track(data, limits) as track:
-            packets = track.packets()
-            yield from pass_over(packets, start)
-            for number, packet in packets:
-                yield None
-                if number == last:
-                    packet = cast("VideoPacket", av.Packet(bytes(packet) + suffix))
-                try:
-                    frames = track.decode(number, packet)
-                    frames += track.drain() if number == last else []
-                except av.FFmpegError:
-                    continue
-                picture = next((frame for frame in frames if frame.pts == last), picture)
-        return None if picture is None else picture.to_ndarray(format="rgb24").tobytes()
-
-    return (yield from last_picture(b"")) != (yield from last_picture(b"\xa5" * 64))
 
 
 def _pictures(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 import numpy as np
@@ -31,7 +31,7 @@ from mmhandoff.core.errors import (
 )
 from mmhandoff.core.limits import Limits
 from mmhandoff.media.buffer import BufferFile
-from mmhandoff.media.colour import to_rgb
+from mmhandoff.media.colour import check_samples, to_rgb
 
 # `Image.open` would try every plug-in in the process, and hold images to Pillow's process-wide
 # pixel cap in place of ours.
@@ -78,10 +78,14 @@ def decode_image(data: bytes | bytearray, limits: Limits) -> NDArray[np.uint8]:
 def image_size(data: bytes | bytearray, limits: Limits) -> tuple[int, int]:
     """Return the height and width that `decode_image` will give, without decoding any pixel."""
     with _open(data, limits) as image:
+        if isinstance(image, PngImagePlugin.PngImageFile):
+            _read_late_tags(image)
         width, height = image.size
-        if image.format != "TIFF" and _upright_turn(image) in _SIDEWAYS:
-            return width, height
-        return height, width
+        is_sideways = _upright_turn(image) in _SIDEWAYS
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            # Its size allows for the TIFF tag already, but not for an orientation in XMP.
+            is_sideways &= ExifTags.Base.Orientation not in image.tag_v2
+        return (width, height) if is_sideways else (height, width)
 
 
 @contextmanager
@@ -96,6 +100,7 @@ def _open(data: bytes | bytearray, limits: Limits) -> Iterator[ImageFile]:
         _check_size(_canvas_size(kind, head), limits)
         image = _READERS[kind](cast("IO[bytes]", BufferFile(data)))
         _check_size(image.size, limits)
+        check_samples(image)
         if kind == "PNG":
             _rescale_colour_key(image, bits=head[24])
         yield image
@@ -158,8 +163,23 @@ def _rescale_colour_key(png: Image.Image, bits: int) -> None:
         png.info["transparency"] = tuple(sample >> 8 for sample in key)
 
 
+def _read_late_tags(png: PngImagePlugin.PngImageFile) -> None:
+    """EXIF and XMP may follow the pixels, where Pillow looks only after decoding those."""
+    chunks, file = cast("PngImagePlugin.PngStream", png.png), cast("IO[bytes]", png.fp)
+    file.seek(png.tile[0].offset - 8)  # the length and name of the first chunk of pixels
+    with suppress(struct.error, SyntaxError, UnicodeDecodeError):  # Pillow stops at these too.
+        while True:
+            name, start, length = chunks.read()
+            if name == b"IEND" or (name == b"fcTL" and png.is_animated):
+                return
+            if name in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+                chunks.call(name, start, length)
+            file.seek(start + length + 4)
+
+
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        # The PNG reader's own `getexif` would decode the pixels.
+        return _UPRIGHT.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, struct.error):
         return None  # With no readable tag, viewers show the picture as it is stored.

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Generator
-from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-import av
 import numpy as np
-from av.video.frame import VideoFrame
 from numpy.typing import NDArray
 
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.media.display import Display
+from mmhandoff.media.first_frame import FirstFrame
+from mmhandoff.media.footprint import BYTES_PER_PACKET
 from mmhandoff.media.timing import Timing, find_timing, restore_ntsc
 from mmhandoff.media.track import PACKETS_PER_PAUSE, Track
 
@@ -42,15 +41,16 @@ class PacketIndex:
     decoder_bytes: int
     is_regular: bool  # nothing in the headers speaks against a prediction
     is_seekable: bool
-    hides_a_cut: bool  # neither container nor decoder would report a cut in the last packet
+    container_hides_a_cut: bool  # it would not report that the last packet is cut short
+    decoder_hides_a_cut: bool
 
     def timing(self, order: NDArray[np.int64], stamps: NDArray[np.int64]) -> Timing:
         """The timing of frames that are in the packets `order`, and show at `stamps`."""
         return find_timing(stamps, self.tick, int(self.lengths[order[-1]]), self.claimed_rates)
 
 
-def index_packets(track: Track) -> Generator[None, None, PacketIndex]:
-    """Read every header, and decode as far as the first frame for its size and rotation."""
+def index_packets(track: Track, first: FirstFrame) -> Generator[None, None, PacketIndex]:
+    """Read every packet's header, and decode nothing."""
     stream = track.stream
     codec = track.decoder.codec.canonical_name
     stamps, lengths = array("q"), array("q")
@@ -59,28 +59,25 @@ def index_packets(track: Track) -> Generator[None, None, PacketIndex]:
     # would not notice a real loss.
     trusts_flags = track.format != "mpegts" or codec == "hevc"
     clock = _Clock(track.format)
-    frames: list[VideoFrame] = []
     is_regular = True
     for number, packet in track.packets():
         stamps.append(clock.stamp(packet))
         lengths.append(packet.duration or 0)
         is_key.append(packet.is_keyframe)
         is_shown.append(not packet.is_discard)
-        is_broken.append(packet.is_corrupt and trusts_flags)
-        if packet.is_corrupt or packet.has_sidedata("new_extradata"):
+        is_corrupt = packet.is_corrupt
+        is_broken.append(is_corrupt and trusts_flags)
+        if is_corrupt or packet.has_sidedata("new_extradata"):
             is_regular = False
-        if not frames:
-            with suppress(av.FFmpegError):
-                frames = track.decode(number, packet)
+        if number % PACKETS_PER_PAUSE == 0:
             yield None
-        elif number % PACKETS_PER_PAUSE == 0:
-            yield None
-    frames = frames or track.drain()
-    if not frames or not stream.time_base:
+    if not stream.time_base:
         raise InvalidRequestError("media.undecodable", "no frame of the video can be decoded")
     times = np.frombuffer(stamps, np.int64)
     # The decoder reorders frames and the stamps do not, so they cannot be presentation times.
-    misordered = track.decoder.has_b_frames and bool(np.all(times[1:] > times[:-1]))
+    misordered = first.is_reordered and bool(np.all(times[1:] > times[:-1]))
+    shown = np.flatnonzero(is_shown)
+    starts_as_predicted = len(shown) > 0 and first.packet == int(shown[times[shown].argmin()])
     return PacketIndex(
         stamps=times,
         lengths=np.frombuffer(lengths, np.int64),
@@ -88,12 +85,13 @@ def index_packets(track: Track) -> Generator[None, None, PacketIndex]:
         is_shown=np.frombuffer(is_shown, np.bool_),
         is_broken=np.frombuffer(is_broken, np.bool_),
         tick=stream.time_base,
-        claimed_rates=_claimed_rates(track),
-        display=Display.of(frames[0], stream.sample_aspect_ratio),
-        decoder_bytes=frames[0].width * frames[0].height * 24,
-        is_regular=is_regular and bool(is_key[0]) and any(is_shown),
+        claimed_rates=_claimed_rates(track, first),
+        display=first.display,
+        decoder_bytes=first.decoder_bytes + len(times) * BYTES_PER_PACKET,
+        is_regular=is_regular and bool(is_key[0]) and starts_as_predicted,
         is_seekable=codec in _SEEKABLE_CODECS and not misordered,
-        hides_a_cut=track.format == "mpegts" and codec == "hevc",
+        container_hides_a_cut=track.format == "mpegts",
+        decoder_hides_a_cut=codec == "hevc",
     )
 
 
@@ -132,9 +130,9 @@ class _Clock:
         return pts
 
 
-def _claimed_rates(track: Track) -> tuple[Fraction, ...]:
+def _claimed_rates(track: Track, first: FirstFrame) -> tuple[Fraction, ...]:
     stream = track.stream
-    claims = [stream.average_rate, track.decoder.framerate]
+    claims = [stream.average_rate, first.claimed_rate]
     # With nothing to go on, FFmpeg guesses one frame a tick.
     if stream.guessed_rate and stream.time_base and stream.guessed_rate * stream.time_base != 1:
         claims.append(stream.guessed_rate)

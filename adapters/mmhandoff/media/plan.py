@@ -17,7 +17,9 @@ from numpy.typing import NDArray
 
 from mmhandoff.core.errors import InternalError, InvalidRequestError
 from mmhandoff.core.limits import Limits
-from mmhandoff.media.full_scan import FullScan, ends_inside_a_frame, full_scan, read_scanned
+from mmhandoff.media.first_frame import first_frame
+from mmhandoff.media.full_scan import FullScan, full_scan, read_scanned
+from mmhandoff.media.last_frame import ends_whole
 from mmhandoff.media.packet_index import PacketIndex, index_packets, predict
 from mmhandoff.media.seeking import UnexpectedFrameError, read_predicted
 from mmhandoff.media.track import open_track
@@ -142,15 +144,18 @@ def plan_video(
     through.
     """
     with open_track(data, limits) as track:
-        packet_index = yield from index_packets(track)
-    width, height = packet_index.display.size
+        first = yield from first_frame(track)
+    width, height = first.display.size
     limits.enforce("image_pixels", width * height, f"pixels in a frame shown at {width}x{height}")
+    # Opened again, so that the first frame's decoder is not held through the pauses.
+    with open_track(data, limits) as track:
+        packet_index = yield from index_packets(track, first)
     video = _Video(data, choose, limits, packet_index)
     needs_scan = exact or not packet_index.is_regular
-    if needs_scan or packet_index.hides_a_cut:
+    if needs_scan or packet_index.container_hides_a_cut:
         yield packet_index.decoder_bytes
-    if packet_index.hides_a_cut and (yield from ends_inside_a_frame(data, packet_index, limits)):
-        packet_index.is_broken[-1] = needs_scan = True
+    if packet_index.container_hides_a_cut:
+        needs_scan |= not (yield from ends_whole(data, packet_index, limits))
     if needs_scan:
         return (yield from _plan_by_scan(video))
     return _sample(video, None)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import av
@@ -17,6 +18,7 @@ from av.video.stream import VideoStream
 from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, OverloadedError
 from mmhandoff.core.limits import Limits
 from mmhandoff.media.buffer import BufferFile
+from mmhandoff.media.footprint import num_threads
 from mmhandoff.media.image import image_format
 
 if TYPE_CHECKING:
@@ -27,9 +29,6 @@ _CONFINED = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitel
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 # FFmpeg counts its padding of a frame as pixels, so its cap stands a little above the exact one.
 _PADDING_PIXELS = 1 << 21
-# Each decoding thread holds frames of its own, which is too dear past this size.
-_MAX_THREADED_PIXELS = 1 << 24
-_NUM_THREADS = 4
 # Reading this many packets takes about as long as decoding one small frame.
 PACKETS_PER_PAUSE = 256
 
@@ -49,17 +48,20 @@ class Track:
         self.decoder.thread_count = 1
 
     def hurry(self) -> None:
-        """Decode on several threads. Faults then come late, so make every one of them an error."""
+        """Decode on several threads if there are cores to spare, and make every fault an error."""
         self.decoder.options["err_detect"] = "explode"
-        if self.decoder.width * self.decoder.height <= _MAX_THREADED_PIXELS:
-            self.decoder.thread_type = av.codec.context.ThreadType.AUTO
-            self.decoder.thread_count = _NUM_THREADS
+        self.decoder.thread_type = av.codec.context.ThreadType.AUTO
+        self.decoder.thread_count = num_threads(self.decoder)
+
+    def close(self) -> None:
+        """PyAV frees a decoder only with its last reference, and this object may live on."""
+        del self.stream, self.decoder
 
     def packets(self) -> Iterator[tuple[int, VideoPacket]]:
         """Number the packets in file order. The numbers are the same on every pass."""
         try:
             # An empty packet would tell the decoder that the stream has ended.
-            yield from enumerate(filter(lambda p: p.size, self._container.demux(self.stream)))
+            yield from enumerate(filter(attrgetter("size"), self._container.demux(self.stream)))
         except av.FFmpegError:
             if self._file.read(1):  # Otherwise the file is only cut short.
                 raise
@@ -134,8 +136,8 @@ def open_track(data: bytes | bytearray, limits: Limits) -> Iterator[Track]:
             "media.undecodable", f"the file is {cause if data else 'empty'}"
         ) from error
     try:
-        with container, memory_errors():
-            yield Track(container, file, limits)
+        with container, memory_errors(), closing(Track(container, file, limits)) as track:
+            yield track
     except av.FFmpegError as error:
         raise InvalidRequestError(
             "media.undecodable", f"the video cannot be decoded: {error.strerror}"

@@ -1,0 +1,53 @@
+"""Decodes a video's first frame, for what its headers do not say."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+from av.video.frame import VideoFrame
+
+from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.media.display import Display
+from mmhandoff.media.footprint import decoder_bytes
+from mmhandoff.media.track import Track
+
+# A sound video gives a frame within this many packets. Without a pause among them, it never waits
+# its turn holding a decoder that no budget counts.
+_UNPAUSED_PACKETS = 4
+
+
+@dataclass(frozen=True)
+class FirstFrame:
+    packet: int | None  # the one that holds it; None if the decoder met a fault on the way
+    display: Display
+    decoder_bytes: int
+    claimed_rate: Fraction | None  # by the codec, as against the container
+    is_reordered: bool  # the stream may have B-frames
+
+
+def first_frame(track: Track) -> Generator[None, None, FirstFrame]:
+    frames: list[VideoFrame] = []
+    is_sound = True
+    for number, packet in track.packets():
+        if number >= _UNPAUSED_PACKETS:
+            yield None
+        try:
+            if frames := track.decode(number, packet):
+                break
+        except av.FFmpegError:
+            is_sound = False
+    frames = frames or track.drain()
+    if not frames:
+        raise InvalidRequestError("media.undecodable", "no frame of the video can be decoded")
+    first = frames[0]
+    display = Display.of(first, track.stream.sample_aspect_ratio)
+    return FirstFrame(
+        packet=first.pts if is_sound and not first.is_corrupt else None,
+        display=display,
+        decoder_bytes=decoder_bytes(track.decoder, first, display),
+        claimed_rate=track.decoder.framerate,
+        is_reordered=track.decoder.has_b_frames,
+    )
