@@ -35,7 +35,7 @@ lint: $(READY) $(PROTOC)
 	diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ \
 		proto/mmhandoff/v1 build/generated/mmhandoff/v1
 
-bench: $(READY)
+bench: $(READY) .venv-vllm/.ready
 	$(BIN)/python -m tests.benchmarks --runs $(RUNS)
 
 soak: $(READY)
