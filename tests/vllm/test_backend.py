@@ -19,17 +19,18 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from mmhandoff.adapters.interface import Backend
-from mmhandoff.adapters.vllm import render
+from mmhandoff.adapters.vllm import calls, render
 from mmhandoff.adapters.vllm.engine import VllmEngine
 from mmhandoff.cli import flags
 from mmhandoff.client import AsyncClient
-from mmhandoff.core import Limits, features
+from mmhandoff.core import InternalError, InvalidRequestError, Limits, features
 from mmhandoff.server import backends
 from mmhandoff.server.settings import PrefillSettings
 from tests.support import services
 from tests.support.chats import ask, image, video
 from tests.support.fronts import SCHEMA
 from tests.support.greedy import greedy_answer
+from tests.support.misleading import DAMAGED_PART, with_damaged_image
 from tests.support.oracle import TOLERANCE, differences
 from tests.support.refusals import refused
 from tests.vllm.environment import SMALL
@@ -77,6 +78,22 @@ async def test_pruned_rows_are_fetched_by_the_service(client, qwen, files):
     assert differences(answer, qwen.oracle.answer(request)) == []
     assert answer.timings["transport"] == "shared_memory"
     assert not (await client.prefill_info()).prefix_reuse
+
+
+async def test_the_service_finds_a_failed_fetchs_cause_if_no_worker_gives_one(
+    client, engine, files, monkeypatch
+):
+    async def fail_with_no_cause(*_, **__):
+        raise InternalError("engine.request_failed", "vLLM failed the request; see its log")
+        yield
+
+    monkeypatch.setattr(engine, "_target", replace(engine._target, has_connector=True))
+    monkeypatch.setattr(calls, "generate", fail_with_no_cause)
+    with refused("media.undecodable", kind=InvalidRequestError) as caught:
+        await client.chat(with_damaged_image(files)).result()
+    assert caught.value.field == DAMAGED_PART
+    with refused("engine.request_failed"):
+        await client.chat(ask(image(files.picture()))).result()
 
 
 async def test_the_checkpoint_gives_end_tokens_but_no_sampling_defaults(client, greedy):

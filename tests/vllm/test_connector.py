@@ -6,6 +6,7 @@ import socket
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
+from mmhandoff.adapters.vllm import connector
 from mmhandoff.adapters.vllm.inputs import _table_size
 from mmhandoff.client import Client
 from tests.support.chats import ask, image, video
@@ -98,6 +99,21 @@ def test_a_frozen_encoder_holds_up_nobody_and_its_death_fails_one_request(
     assert outputs[other].outputs[0].token_ids[0] == good[1].token_ids[0]
     assert outputs[waiting].outputs[0].finish_reason == "error"
     assert failure_beside(bench, good, handoff) == "fetch.encoder_lost"
+
+
+def test_a_worker_waits_for_a_fetch_only_in_a_step_with_nothing_to_run(bench, good, monkeypatch):
+    bench.forget()
+    waits, wait = [], connector.wait
+    monkeypatch.setattr(connector, "wait", lambda *given: (waits.append(given[0]), wait(*given)))
+    bench.add(bench.render(good[0], 6))
+    bench.compute(8)
+    assert len(waits[0]) == 1
+    waits.clear()
+    bench.add(bench.render(good[0]))
+    for _ in range(4):
+        bench.compute(8)
+    assert waits == []
+    bench.finish()
 
 
 def test_the_bound_on_positions_is_the_size_of_vllms_rotary_table(bench, qwen):
