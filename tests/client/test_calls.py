@@ -211,7 +211,7 @@ async def test_every_way_of_giving_up_stops_the_engine_and_frees_the_lease(rig, 
 async def test_model_work_leaves_the_event_loop_free(qwen, files, monkeypatch):
     """These services share this test's loop, so model work that blocked it would stop the test."""
     for owner, name in [
-        (qwen.encoder, "prepare"),
+        (qwen.encoder, "plan"),
         (qwen.encoder._model.model.visual, "forward"),
         (qwen.encoder, "lay_out"),
         (qwen.engine._language, "prefill"),
@@ -224,8 +224,11 @@ async def test_model_work_leaves_the_event_loop_free(qwen, files, monkeypatch):
             assert go_on.wait(20)
             return work(*args, **kwargs)
 
+        def stalled_steps(*args, stalled=stalled):  # a generator, whose steps are the work
+            return (yield from stalled(*args))
+
         with monkeypatch.context() as patch:
-            patch.setattr(owner, name, stalled)
+            patch.setattr(owner, name, stalled_steps if name == "plan" else stalled)
             async with here(qwen.encoder, qwen.engine) as client:
                 answering = asyncio.create_task(client.chat(ask(image(files.picture()))).result())
                 await eventually(entered.is_set)

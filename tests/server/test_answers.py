@@ -96,9 +96,10 @@ async def test_the_first_answer_begins_alone_and_nothing_is_sent_until_all_have_
     async with rig.here() as client:
         stream = client.chat(request(CLIP, n=3, seed=0))
         first = asyncio.ensure_future(anext(stream))
-        await services.eventually(lambda: "step 1" in engine.events)
+        await services.eventually(lambda: {"step 1", "began 2"} <= set(engine.events))
         await client.prefill_info()  # a message that had been sent would have come by now
-        assert engine.events == ["began 0", "step 0", "began 1", "began 2", "step 1"]
+        assert engine.events[:2] == ["began 0", "step 0"]
+        assert sorted(engine.events[2:]) == ["began 1", "began 2", "step 1"]  # side by side
         assert not first.done()
         gate.set()
         assert (await stream.result()).choices[2].token_ids == rig.expected(CLIP)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mmhandoff.core.errors import CallCancelledError
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.v1 import prefill_pb2
+from mmhandoff.v1 import chat_pb2, prefill_pb2
 
 
 class Candidate(NamedTuple):
@@ -82,7 +82,7 @@ def _candidates(top: prefill_pb2.TopLogprobs) -> tuple[Candidate, ...]:
     return tuple(Candidate(each.token_id, each.logprob, each.piece) for each in top.candidates)
 
 
-def _tool_call(call: prefill_pb2.ToolCall) -> ToolCall:
+def _tool_call(call: chat_pb2.ToolCall) -> ToolCall:
     return ToolCall(call.name, call.arguments_json)
 
 

@@ -37,7 +37,7 @@ _CHANNEL_OPTIONS = (
     *SHARED_OPTIONS,
     # A fixed window, which bounds what arrives for items that are pinned but not yet being read.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.max_frame_size", 1 << 20),
     # An http_proxy meant for downloads must not capture traffic between the services.
     ("grpc.enable_http_proxy", 0),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
-from functools import lru_cache
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -18,12 +17,7 @@ from mmhandoff.rpc.metadata import outgoing
 from mmhandoff.rpc.status import typed_errors
 from mmhandoff.transport import grpc_stream
 from mmhandoff.transport.interface import Block
-from mmhandoff.v1 import encoder_pb2, model_pb2
-
-
-@lru_cache(8)  # every lease of an encoder gives the same one
-def _identity(message: bytes) -> ModelIdentity:
-    return wire.read(model_pb2.ModelIdentity.FromString(message), ModelIdentity)
+from mmhandoff.v1 import encoder_pb2
 
 
 class FetchCall:
@@ -63,7 +57,7 @@ class FetchCall:
             if claimed != found:
                 message = f"an item has {name} {claimed} but its lease holds {found}"
                 raise InvalidHandoffError("lease.content_mismatch", message, "items")
-        for broken in same_model(model, _identity(held.model.SerializeToString())):
+        for broken in same_model(model, wire.read_identity(held.model)):
             message = f"an item's lease holds rows of a model with another {broken.field}"
             raise InvalidHandoffError("lease.content_mismatch", message, broken.field)
         self._held = held

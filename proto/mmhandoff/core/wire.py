@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -85,15 +85,9 @@ def read(message: Message, kind: type[V]) -> V:
     # Every field is given, and none is mutable, so the constructor would have nothing to add.
     value = object.__new__(kind)
     fields = vars(value)
-    for name, read_field in _readers(kind):
+    for name, read_field in _READERS[kind]:
         fields[name] = read_field(message)
     return value
-
-
-@cache
-def _readers(kind: type[Value]) -> list[tuple[str, _Reader]]:
-    blank = _MESSAGE_OF[kind]()
-    return [(name, _reader(blank, name)) for name in kind.__dataclass_fields__]
 
 
 def _reader(blank: Message, name: str) -> _Reader:
@@ -113,7 +107,7 @@ def _content_reader(blank: Message, name: str) -> _Reader:
     if isinstance(content, (int, float, str, bytes)):
         return get
     if isinstance(content, model_pb2.ModelIdentity):
-        return lambda m: _identity(get(m))
+        return lambda m: read_identity(get(m))
     if isinstance(content, Message):
         kind = _VALUE_OF[type(content)]
         return lambda m: read(get(m), kind)
@@ -126,7 +120,7 @@ def _content_reader(blank: Message, name: str) -> _Reader:
     return lambda m: tuple([read(each, _VALUE_OF[type(each)]) for each in get(m)[:]])
 
 
-def _identity(message: model_pb2.ModelIdentity) -> ModelIdentity:
+def read_identity(message: model_pb2.ModelIdentity) -> ModelIdentity:
     """Nearly every handoff that a process sees names the same model."""
     data = message.SerializeToString()
     return _known(data) if len(data) <= _MAX_KNOWN_BYTES else read(message, ModelIdentity)
@@ -145,6 +139,12 @@ def _unknown_fields(message: Message) -> bytes:
     for known, _ in rest.ListFields():
         rest.ClearField(known.name)
     return rest.SerializeToString()
+
+
+_READERS = {
+    kind: [(name, _reader(message(), name)) for name in kind.__dataclass_fields__]
+    for kind, message in _PAIRS
+}
 
 
 def write(value: Value, kind: type[M]) -> M:

@@ -65,14 +65,14 @@ class LanguageModel:
         """
         counts = [each.rows.stop - each.rows.start for each in window.placements]
         if isinstance(rows, torch.Tensor):
-            sources = list(rows.split(counts))
+            sources = list(torch.split(rows, counts))
         else:
             sources = [_borrow(rows[each.item][each.rows]) for each in window.placements]
         embeddings = self._embed(window.token_ids)
         deepstack = embeddings.new_empty(self._levels, sum(counts), self._hidden_size)
-        targets = deepstack.split(counts, dim=1)
+        targets = torch.split(deepstack, counts, dim=1)
         for placement, source, target in zip(window.placements, sources, targets, strict=True):
-            levels = source.to(self._device).unflatten(1, (-1, self._hidden_size)).transpose(0, 1)
+            levels = source.to(self._device).view(len(source), -1, self._hidden_size).swapaxes(0, 1)
             embeddings[placement.tokens] = levels[0]
             target.copy_(levels[1:])
         return Inputs(embeddings, deepstack)

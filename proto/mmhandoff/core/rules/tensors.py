@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mmhandoff.core.tensor import ROW_DTYPES, Array, InlineBytes, TensorHandle, 
 
 # A float is infinite or NaN when all the bits of its exponent are set. Read as signed integers, the
 # largest is the largest positive float; read as unsigned, it is the largest negative one.
-_INFINITIES = {
+_INFINITIES: dict[np.dtype[Any], tuple[np.integer[Any], ...]] = {
     ROW_DTYPES["float32"]: (np.int32(0x7F800000), np.uint32(0xFF800000)),
     ROW_DTYPES["float16"]: (np.int16(0x7C00), np.uint16(0xFC00)),
     ROW_DTYPES["bfloat16"]: (np.int16(0x7F80), np.uint16(0xFF80)),
