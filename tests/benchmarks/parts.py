@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections import defaultdict
 from importlib import import_module
 
@@ -15,7 +16,7 @@ def one_run(parts):
     async def measure():
         results = defaultdict(dict)
         for part in parts:
-            print(f"measuring {part}", file=sys.stderr)
+            print(f"{time.strftime('%X')} measuring {part}", file=sys.stderr)
             found = import_module(f"tests.benchmarks.{part}").measure()
             for kind, figures in (await found if asyncio.iscoroutine(found) else found).items():
                 results[kind] |= figures

@@ -28,4 +28,6 @@ def rule_ids(*folders, skip=()):
                 found.setdefault(f"limit.{first}", set()).add("LimitExceededError")
             elif name.endswith(("Error", "Violation")) and _ID.fullmatch(first):
                 found.setdefault(first, set()).add(name)
+            elif name == "Patience":
+                found.setdefault(first, set()).add("DeadlineExceededError")
     return found

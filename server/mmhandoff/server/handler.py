@@ -123,7 +123,7 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
         # A reader pins all of its items at once, and takes each only when its engine has room.
         seconds = None if method.name == "Fetch" else _UNREAD_SECONDS
         async with observer(context), aclosing(call(await only_request(context))) as responses:
-            with Patience(seconds, "rpc.reader_stalled", "the caller took no message") as patience:
+            with Patience("rpc.reader_stalled", "the caller took no message", seconds) as patience:
                 patience.pause()
                 async for response in responses:
                     patience.renew()
@@ -140,7 +140,7 @@ def _serialised(response: Message | bytes) -> bytes:
 
 
 async def _first(context: Context) -> bytes | None:
-    with Patience(_UNSENT_SECONDS, "request.upload_stalled", "no whole request came"):
+    with Patience("request.upload_stalled", "no whole request came", _UNSENT_SECONDS):
         data = await context.read()
     return data if isinstance(data, bytes) else None
 

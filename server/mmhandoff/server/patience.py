@@ -13,7 +13,7 @@ class Patience:
     Python 3.10 has no `asyncio.timeout`, and a new timer for every token would cost too much.
     """
 
-    def __init__(self, seconds: float | None, rule: str, what: str) -> None:
+    def __init__(self, rule: str, what: str, seconds: float | None) -> None:
         self._seconds, self._rule, self._what = seconds, rule, what
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None

@@ -71,7 +71,7 @@ class Uploads:
             return data
 
         what = "less than 1 MiB of the upload came"
-        with Patience(self._settings.media_timeout, "request.upload_stalled", what) as patience:
+        with Patience("request.upload_stalled", what, self._settings.media_timeout) as patience:
             for part in parts:
                 upload = bytearray()
                 while (missing := part.upload_bytes - len(upload)) > 0:
