@@ -254,6 +254,14 @@ def test_the_pixel_limits_apply_after_resizing_and_from_the_plan(qwen):
         planned(encoder, picture(1, 3000))
 
 
+def test_a_tiled_image_counts_at_the_size_that_its_caller_asks_for(tmp_path):
+    encoder = new_encoder(build_smolvlm(tmp_path), max_image_pixels=768 * 384)
+    assert planned(encoder, picture(100, 200)).expansion.grid.t == 7  # tiles, with more pixels
+    with refused("limit.image_pixels", "after resizing"):
+        one_tile = {"size": {"longest_edge": 4096}, "do_image_splitting": False}
+        planned(encoder, picture(100, 200), one_tile)
+
+
 def test_an_image_is_decoded_for_its_plan_only_once_its_header_has_proved_wrong(qwen, monkeypatch):
     media = picture(64, 96)
     monkeypatch.setattr(planner, "image_size", lambda *_: (96, 64))

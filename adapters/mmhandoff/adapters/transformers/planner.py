@@ -62,15 +62,16 @@ class Planner:
         with _processing("image", size):
             steps = self._cached_processing("image", json.dumps(given, sort_keys=True))
             grid, facts = steps.image_grid(size)
-            pixels = grid.t * prod(steps.resized(grid))
+            pixels = steps.counted_pixels(size, grid)
             self._limits.enforce("image_pixels", pixels, "pixels after resizing")
             text = self._processor.replace_image_token(facts, image_idx=0)
+        tiling = 4 * grid.t * prod(steps.resized(grid)) * _UINT8  # which makes four copies
         return self._plan(
             Expansion(modality="image", text=text, grid=grid),
             self._image_pieces(data, size, steps, grid),
             steps,
             size,
-            source_bytes=prod(size) * _DECODING + 4 * pixels * _UINT8,  # tiling makes four copies
+            source_bytes=prod(size) * _DECODING + tiling,
         )
 
     def _plan_video(self, media: Media, given: Options, exact: bool) -> Planning:
@@ -80,7 +81,7 @@ class Planner:
             own = json.dumps(options.after_sampling(given), sort_keys=True)
             steps = self._cached_processing("video", own)
             grid, group = steps.video_grid(len(clip.times), clip.size), steps.frames_per_step
-            pixels = grid.t * group * prod(steps.resized(grid))
+            pixels = grid.t * group * steps.counted_pixels(clip.size, grid)
             self._limits.enforce("video_pixels", pixels, "pixels after resizing")
             metadata = video.metadata(clip)
             timing: dict[str, Any] = {"timestamps": video.group_times(clip.times, group)}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -55,6 +56,10 @@ class Processing(ABC):
 
     def resized(self, grid: Grid) -> Size:
         return grid.h * self.patch_size, grid.w * self.patch_size
+
+    def counted_pixels(self, size: Size, grid: Grid) -> int:
+        """What one image or frame counts for against the pixel limits."""
+        return prod(self.resized(grid))
 
     def largest(self, grid: Grid) -> Size:
         """A bound on the sides of what resizing makes on its way to `grid`."""
@@ -147,10 +152,17 @@ class Tiles(Processing):
         tiles: torch.Tensor = self._normalised(resized)
         return tiles
 
+    def counted_pixels(self, size: Size, grid: Grid) -> int:
+        """The first resize, which keeps the shape, and which the caller's `size` sets."""
+        return self._first_side**2 * min(size) // max(size)
+
     def largest(self, grid: Grid) -> Size:
-        asked = self._settings["size"].longest_edge or 0
-        side = max(min(asked, _TILE_SIDE_CAP), *self.resized(grid))
+        side = max(self._first_side, *self.resized(grid))
         return side, side
+
+    @property
+    def _first_side(self) -> int:
+        return min(self._settings["size"].longest_edge or 0, _TILE_SIDE_CAP)
 
     def _resize(self, pixels: torch.Tensor) -> torch.Tensor:
         settings = self._settings
