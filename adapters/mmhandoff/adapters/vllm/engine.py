@@ -16,7 +16,12 @@ from mmhandoff.adapters.vllm.sampling import bad_schema, offered, sampling_param
 from mmhandoff.adapters.vllm.target import describe, without_tower
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.defaults import Default
-from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
+from mmhandoff.core.errors import (
+    InvalidRequestError,
+    LeaseLostError,
+    LimitExceededError,
+    MMHandoffError,
+)
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.tensor import Lease
 from mmhandoff.transport.intake import IntakeSettings
@@ -110,8 +115,7 @@ class VllmEngine:
             # vLLM gives no cause for this or for a failed fetch, but the workers name the latter.
             has_no_cause = error.rule == "engine.request_failed" and error.__cause__ is None
             if has_no_cause and needs_rows:
-                # Not every worker can be asked, but a bad file fails any fetch in the same way.
-                await rows.read(checked.window(0, checked.num_tokens))
+                await _raise_if_unmade(checked, rows)
             if has_no_cause and params.structured_outputs and self._target.has_worker_extension:
                 raise bad_schema("no token could continue the answer; see vLLM's log") from None
             raise
@@ -139,6 +143,16 @@ class VllmEngine:
         )
         rows.verify()
         return prompt, params
+
+
+async def _raise_if_unmade(checked: CheckedHandoff, rows: RowSource) -> None:
+    """Not every worker can be asked, but a bad file fails any fetch in the same way."""
+    try:
+        await rows.read(checked.window(0, checked.num_tokens))
+    except (InvalidRequestError, LimitExceededError, LeaseLostError):
+        raise
+    except MMHandoffError:
+        pass  # this fetch's own trouble, such as a full buffer, says nothing of the worker's
 
 
 def set_environment() -> None:
