@@ -1,6 +1,7 @@
-"""What an encoder finds wrong only after its early handoff has left, as `chat`'s caller sees it."""
+"""What an encoder finds wrong only after its early handoff has left, as a caller sees it."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
@@ -52,3 +53,15 @@ async def test_a_mispredicted_item_is_encoded_again_and_not_early(rig, transport
     assert rig.encoder.prepared == [0, 0]
     said = ("mmhandoff.client", logging.WARNING, "encoding again after lease.mispredicted")
     assert said in caplog.record_tuples
+
+
+async def test_generate_encodes_its_own_mispredicted_handoff_again(rig):
+    fail_late(rig, LeaseLostError("lease.mispredicted", "it has other frames", FIELD))
+    async with rig.here("shared_memory") as client:
+        async with await client.encode(request(VIDEO), early=True) as handoff:
+            answer = await client.generate(handoff, request(VIDEO)).result()
+            with refused("lease.mispredicted"):  # a copy might have been edited
+                await client.generate(replace(handoff), request(VIDEO)).result()
+        await until_nothing_is_held(client)
+    assert answer.token_ids == rig.expected(VIDEO)
+    assert answer.handoff.leases != handoff.leases

@@ -7,6 +7,7 @@ import signal
 import openai
 import pytest
 
+from mmhandoff.core import from_json
 from tests.dynamo.deployment import ENDLESS, QUICK
 from tests.support.services import eventually, free_address, until_metric
 from tests.support.synthetic import recipe
@@ -155,6 +156,21 @@ async def test_a_lost_prefill_ends_a_stream_with_an_error_and_repeats_no_token(s
                 site.sidecars["prefill"].process.kill()
     assert tokens == [rig.expected(QUICK)[index % 8] for index in range(len(tokens))]
     assert "needs another handoff" not in site.workers["prefill"].log
+
+
+async def test_a_second_offer_waits_for_its_rows_as_a_0_1_0_worker_expects(site, gate, gated):
+    await site.start("a")
+
+    async def offer(**more):
+        result = (await site.call("encode", "mine", gated, **more))[0]["encoder_result"]
+        return result, from_json(result["envelope"]).leases[0].pending
+
+    first, is_pending = await offer()
+    assert is_pending
+    again = asyncio.create_task(offer(encoder_result=first))
+    await asyncio.wait([again], timeout=1)
+    gate.touch()
+    assert not (await again)[1]
 
 
 async def test_only_a_handoff_offered_for_the_request_is_used_and_the_rest_lapse(site, rig):

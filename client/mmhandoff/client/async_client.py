@@ -48,6 +48,8 @@ class AsyncClient:
         self._encoders = Encoders(encoder, self._connections)
         self._prefill = PrefillPeer(prefill, self._connections)
         self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
+        # Early handoffs, by `id`, for as long as the caller keeps what `encode` returned.
+        self._early = weakref.WeakValueDictionary[int, AsyncEncoded]()
 
     def chat(
         self, request: Request, *, timeout: float | None = None, request_id: str | None = None
@@ -89,7 +91,12 @@ class AsyncClient:
         """
         deadline = Deadline(timeout)
         with _traced("encode", request_id):
-            return await self._encoders.encode(await self._read(snapshot(request)), early, deadline)
+            upload = await self._read(snapshot(request))
+            encoded = await self._encoders.encode(upload, early, deadline)
+        if self._prefill.address and any(lease.pending for lease in encoded.handoff.leases):
+            encoded._upload = upload
+            self._early[id(encoded.handoff)] = encoded
+        return encoded
 
     def generate(
         self,
@@ -99,11 +106,31 @@ class AsyncClient:
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> AsyncStream:
-        """Answer a handoff. Only the sampling fields of `request` are used."""
+        """Answer a handoff. Only the sampling fields of `request` are used.
+
+        If it is this client's own early handoff, and a file turns out to differ from its headers,
+        the request is encoded again, once.
+        """
         deadline, body = Deadline(timeout), snapshot(request or {})
+        encoded = self._early.get(id(handoff))
 
         async def produce(emit: Emit) -> Answer:
-            return await self._prefill.generate(handoff, read_sampling(body), deadline, emit, {})
+            sampling = read_sampling(body)
+
+            def emit_and_forget(delta: Delta) -> None:
+                emit(delta)
+                if encoded:
+                    encoded._upload = None
+
+            try:
+                prefill = self._prefill
+                return await prefill.generate(handoff, sampling, deadline, emit_and_forget, {})
+            except LeaseLostError as error:
+                if error.rule != "lease.mispredicted" or not (encoded and encoded._upload):
+                    raise
+                _log.warning("encoding again after %s", error.rule)
+                uploads = [encoded._upload]
+            return await self._attempt(uploads, False, sampling, deadline, emit)
 
         return self._stream("generate", request_id, produce)
 

@@ -151,6 +151,7 @@ class AsyncEncoded:
         self.lease_seconds = _response.lease_seconds
         self.timings: Mapping[str, float] = named_timings(_response.timings_ms)
         self._peer = _peer
+        self._upload: ChatUpload | None = None  # while a file may yet contradict this layout
         self._deadline = Deadline(None)  # after which a release is left to finish alone
         # A timer until the first renewal is due, since most leases are released before that.
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
@@ -169,6 +170,7 @@ class AsyncEncoded:
             await asyncio.wait([self._releasing], timeout=left and max(left, _BRIEF_SECONDS))
 
     def _let_go(self) -> None:
+        self._upload = None
         if self._renewal:
             self._renewal.cancel()
             self._renewal = None

@@ -27,13 +27,13 @@ _PAUSE_SECONDS = 0.25  # for the channel to connect again, perhaps to another se
 
 class PrefillPeer:
     def __init__(self, address: str | None, connections: Connections) -> None:
-        self._address = address
+        self.address = address
         self._connections = connections
 
     def require_address(self) -> str:
-        if not self._address:
+        if not self.address:
             raise no_address("prefill")
-        return self._address
+        return self.address
 
     async def info(self, timeout: float | None) -> prefill_pb2.PrefillServiceInfoResponse:
         request = prefill_pb2.PrefillServiceInfoRequest()

@@ -31,7 +31,8 @@ class EncodeWorker:
 
     async def encode(self, request: Preprocessed, context: Any) -> AsyncIterator[dict[str, Any]]:
         try:
-            early = not request.get(hop.NOT_EARLY)
+            # A 0.1.0 generate worker does not say why it asks again, and asks only a few times.
+            early = not (request.get(hop.NOT_EARLY) or request.get("encoder_result"))
             work = self._encode(read_request(request), early, hop.request_id(context))
             encoded = await hop.unless_stopped(context, work)
         except MMHandoffError as error:
