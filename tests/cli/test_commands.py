@@ -16,7 +16,7 @@ from mmhandoff.core import Limits
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
 from tests.support.chats import ask, image, video
 from tests.support.oracle import TOLERANCE
-from tests.support.services import MMHANDOFF, ROOT, Process, eventually
+from tests.support.services import MMHANDOFF, ROOT, Process, eventually, service
 from tests.tools.command import addresses
 from tests.tools.command import mmhandoff as in_this_process
 
@@ -222,3 +222,15 @@ asyncio.run(fork_while_serving())
     environment |= {"GRPC_VERBOSITY": "INFO"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert (b"fork_posix" in done.stderr) == has_handlers, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, 3000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_the_towers_threads_spin_briefly_unless_told_otherwise(qwen, monkeypatch, given, spins):
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    options = {"log": subprocess.PIPE, "OMP_DISPLAY_ENV": "verbose"} | given
+    with service("encoder", qwen.folder, "--device=cpu", **options) as encoder:
+        shown = next(line for line in encoder.process.stderr if "GOMP_SPINCOUNT" in line)
+    assert shown.strip() == f"GOMP_SPINCOUNT = '{spins}'"

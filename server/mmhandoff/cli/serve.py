@@ -21,6 +21,10 @@ EXTENSION_LIMITS = ("max_extension_bytes", "max_extension_depth")
 
 def encoder(settings: EncoderSettings) -> None:
     """Serve the vision tower: media in, handoffs out."""
+    # By default a tower thread spins for milliseconds at each barrier, on the core that the thread
+    # it waits for needs while a decoder has the other. OpenMP reads this as torch is imported.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     _serve("encoder", settings)
 
 
