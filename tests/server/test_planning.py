@@ -273,12 +273,14 @@ async def test_without_early_the_encoder_plans_again_by_itself(watched, mispredi
 
 
 async def test_a_mispredicted_early_handoff_is_lost_and_the_next_is_right(watched, mispredicted):
+    """With copies, as another process would have, since a client encodes its own handoff again."""
     request, expected = mispredicted
     async with watched() as (client, watch):
         watch.decoder_gate.clear()
         async with await client.encode(request, early=True) as handoff:
             watch.decoder_gate.set()
             with refused("lease.mispredicted", kind=LeaseLostError):
-                await client.generate(handoff, request).result()
+                await client.generate(replace(handoff), request).result()
         async with await client.encode(request, early=True) as handoff:
-            assert differences(await client.generate(handoff, request).result(), expected) == []
+            answer = await client.generate(replace(handoff), request).result()
+    assert differences(answer, expected) == []

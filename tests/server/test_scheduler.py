@@ -4,6 +4,7 @@ import asyncio
 import gc
 import weakref
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -35,7 +36,8 @@ async def early(client, *recipes, **fields):
 
 
 async def answer(client, handoff):
-    return (await client.generate(handoff, request()).result()).token_ids
+    """From a copy, as another process would have, so that the client cannot encode it again."""
+    return (await client.generate(replace(handoff), request()).result()).token_ids
 
 
 async def busy_tower(rig, client):
