@@ -8,7 +8,7 @@ from mmhandoff.core.tensor import ROW_DTYPES
 from mmhandoff.server.encoder.rows import check_rows, store_rows
 from tests.support.refusals import refused
 
-NUM_ROWS, WIDTH, FIRST = 1100, 1024, 7  # over 2 MiB, and no whole number of pieces
+NUM_ROWS, WIDTH, FIRST = 2100, 1024, 7  # over 4 MiB, and no whole number of pieces
 
 
 @pytest.fixture(params=ROW_DTYPES)
@@ -27,7 +27,7 @@ def test_a_block_lands_at_its_rows_and_nowhere_else(block, on_two_cores):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("row", [0, 511, 512, NUM_ROWS - 1])
+@pytest.mark.parametrize("row", [0, 1023, 1024, NUM_ROWS - 1])
 def test_a_value_that_is_not_finite_is_found_in_any_piece(block, row, value):
     block[row, -1] = value
     rows = np.empty_like(block)

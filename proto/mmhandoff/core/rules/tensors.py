@@ -17,7 +17,7 @@ _INFINITIES: dict[np.dtype[Any], tuple[np.integer[Any], ...]] = {
     ROW_DTYPES["float16"]: (np.int16(0x7C00), np.uint16(0xFC00)),
     ROW_DTYPES["bfloat16"]: (np.int16(0x7F80), np.uint16(0xFF80)),
 }
-_PIECE_BYTES = 1 << 20  # stays in a core's own cache from one pass over it to the next
+_PIECE_BYTES = 1 << 21  # stays in cache from one pass over it to the next
 
 
 def source(handle: TensorHandle, field: str) -> Iterator[Violation]:

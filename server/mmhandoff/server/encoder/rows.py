@@ -10,7 +10,7 @@ from mmhandoff.core.tensor import Array
 
 # A piece is still in its core's cache when it is checked. Two threads do better with larger ones,
 # since they then meet less often at the interpreter's lock.
-_PIECE_BYTES, _SHARED_PIECE_BYTES = 1 << 19, 1 << 20
+_PIECE_BYTES, _SHARED_PIECE_BYTES = 1 << 19, 1 << 21
 _helper = ThreadPoolExecutor(1, thread_name_prefix="copy")
 
 
