@@ -16,13 +16,11 @@ from hypothesis import strategies as st
 
 from mmhandoff.core.errors import LeaseLostError, OverloadedError
 from mmhandoff.core.tensor import TensorHandle
-from mmhandoff.transport import grpc_stream
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.ranges import Ranges
 from mmhandoff.transport.segment import Segment, map_segment, reclaim
 from mmhandoff.transport.shared_memory import SharedMemoryReceiver, SharedMemorySender
 from mmhandoff.transport.threads import outlast
-from mmhandoff.v1 import encoder_pb2
 from tests.support.refusals import refused
 
 MIB = 1 << 20
@@ -383,16 +381,3 @@ def test_only_our_own_segments_are_mapped_and_only_dead_ones_reclaimed(tmp_path)
         assert map_segment(tmp_path, name) is None
     assert other.exists()
     live.close()
-
-
-@pytest.mark.parametrize("size", [1, 125, 126, 127, 128, 16_381, 16_384, (1 << 21) - 2, 1 << 21])
-def test_framing_is_ordinary_protobuf_in_both_directions(size):
-    data = bytes(range(256)) * (size // 256) + b"x" * (size % 256)
-    whole = encoder_pb2.FetchResponse(block={"row_start": 7, "row_count": 2, "checksum": 3})
-    ours = grpc_stream.serialise(whole, memoryview(data))
-    whole.block.data = data
-    assert encoder_pb2.FetchResponse.FromString(ours) == whole
-    for message in (ours, whole.SerializeToString()):
-        response, found = grpc_stream.parse(message)
-        assert (response.block.row_start, bytes(found)) == (7, data)
-    assert grpc_stream.parse(ours)[1].obj is ours

@@ -1,13 +1,14 @@
 """Rows in the Fetch stream itself, which always works.
 
-Protobuf copies a bytes field twice in each direction. But messages that are laid end to end merge,
-so the rows can go last, in a piece of their own. Any protobuf library reads the result, and what
-another library writes is read here in the ordinary way.
+Protobuf copies a bytes field twice in each direction, so blocks are framed here, with the rows
+last. Each field is written once: of a `block` that is written twice, protobufjs keeps only the
+second. What is framed in any other way is left to protobuf.
 """
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 
 from mmhandoff.core.errors import CorruptDataError
 from mmhandoff.core.tensor import bytes_of
@@ -19,6 +20,8 @@ NAME = "grpc"
 
 _BLOCK_TAG = bytes([encoder_pb2.FetchResponse.BLOCK_FIELD_NUMBER << 3 | 2])
 _DATA_TAG = bytes([encoder_pb2.RowBlock.DATA_FIELD_NUMBER << 3 | 2])
+_VARINT, _FIXED64 = 0, 1  # the wire types of a block's other fields
+_HEAD_BYTES = 128  # more than those fields take, with the tags and lengths around them
 _KEPT_BYTES = 8 << 20
 
 
@@ -60,26 +63,46 @@ class GrpcReceiver:
 
 
 def serialise(description: encoder_pb2.FetchResponse, data: memoryview) -> bytes:
-    return b"".join((description.SerializeToString(), _data_header(len(data)), data))
+    head = description.block.SerializeToString() + _DATA_TAG + _varint(len(data))
+    return b"".join((_BLOCK_TAG, _varint(len(head) + len(data)), head, data))
 
 
 def parse(message: bytes) -> tuple[encoder_pb2.FetchResponse, bytes | memoryview]:
     """The response, and its block's data."""
-    # A description is under 128 bytes, so its length is the one byte after its tag.
-    if message[:1] == _BLOCK_TAG and len(message) > 2 and message[1] < 0x80:
-        split = 2 + message[1]
-        for header_bytes in range(4, 13):
-            start = split + header_bytes
-            if start < len(message) and message[split:start] == _data_header(len(message) - start):
-                description = encoder_pb2.FetchResponse.FromString(message[:split])
-                return description, memoryview(message)[start:]
+    if len(message) > _HEAD_BYTES:
+        with suppress(IndexError):  # the rows do not begin within the head
+            if found := _find_rows(message[:_HEAD_BYTES], len(message)):
+                fields, start = found
+                description = _BLOCK_TAG + _varint(len(fields)) + fields
+                return encoder_pb2.FetchResponse.FromString(description), memoryview(message)[
+                    start:
+                ]
     response = encoder_pb2.FetchResponse.FromString(message)
     return response, response.block.data
 
 
-def _data_header(num_bytes: int) -> bytes:
-    inner = _DATA_TAG + _varint(num_bytes)
-    return _BLOCK_TAG + _varint(len(inner) + num_bytes) + inner
+def _find_rows(head: bytes, message_bytes: int) -> tuple[bytes, int] | None:
+    """If a message ends with its rows: the block's other fields, and where the rows begin."""
+    fields, at, stop = b"", 0, 0
+    # 0.1.0 wrote two blocks, for protobuf to merge, with the rows alone in the second.
+    while at == stop and head[at] == _BLOCK_TAG[0]:
+        size, first = _read_varint(head, at + 1)
+        at, stop = first, first + size
+        while at < stop and head[at] < 0x80 and (kind := head[at] & 7) in (_VARINT, _FIXED64):
+            at = at + 9 if kind == _FIXED64 else _read_varint(head, at + 1)[1]
+        fields += head[first:at]
+    if at >= stop or head[at] != _DATA_TAG[0]:
+        return None
+    size, start = _read_varint(head, at + 1)
+    return (fields, start) if start + size == stop == message_bytes else None
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    if data[at] < 0x80:
+        return data[at], at + 1
+    rest, end = _read_varint(data, at + 1)
+    return rest << 7 | data[at] & 0x7F, end
 
 
 def _varint(number: int) -> bytes:
