@@ -65,6 +65,22 @@ def test_a_file_that_cannot_be_read_as_a_whole_is_refused_once(data, phrase):
         parse(data, "f")
 
 
+@pytest.mark.parametrize("before", ["// my requests", "# one\r\n# two", "```json", "Here it is:\n"])
+@pytest.mark.parametrize(
+    "value",
+    [json.dumps(BODIES, indent=2), json.dumps(BODIES), json.dumps(BODIES[0], indent=2)],
+    ids=["indented array", "array", "indented object"],
+)
+def test_json_after_a_comment_or_a_code_fence_is_refused_once(before, value):
+    with refused("request_file.malformed", f"{before.splitlines()[0]!r} comes before the JSON"):
+        parse(f"{before}\n{value}\n```\n".encode(), "f")
+
+
+def test_lines_after_a_comment_are_still_read():
+    error, *requests = parse("\n".join(["# my requests", *LINES]).encode(), "f")
+    assert (requests, "line 1" in error.message) == (BODIES, True)
+
+
 def test_fuzzing_finds_only_typed_errors():
     outcomes = set()
     for sample in ("\n".join(LINES).encode(), json.dumps(BODIES, indent=1).encode("utf-16")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.diagnostics.files import encoding_of, json_text, json_values, read_bytes
 
 _RULE = "request_file.malformed"
+_FIRST_JSON = re.compile(r"(?:\A|[\r\n])[ \t]*([\[{])")
+_SPANS_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")
 
 
 def read_requests(path: Path) -> list[Any]:
@@ -32,8 +35,11 @@ def _requests(data: bytes, name: str) -> list[Any]:
         values = json_values(data)
     except ValueError:
         # The lines of an array or an indented object are not requests, so they fail together.
-        encoding = encoding_of(data)
-        if data.decode(encoding, "replace").lstrip().startswith(("[", "{\n", "{\r")):
+        text = data.decode(encoding := encoding_of(data), "replace")
+        if (first := _FIRST_JSON.search(text)) and _SPANS_LINES.match(text, first.start(1)):
+            if before := text[: first.start()].strip().splitlines():
+                cause = f"{before[0]!r:.40} comes before the JSON"
+                raise ValueError(f"{cause}; remove any comment or code fence") from None
             raise
         utf8 = json_text(data).encode() if encoding == "utf-16" else data
         return [
