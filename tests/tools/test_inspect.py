@@ -11,6 +11,7 @@ import pytest
 import typer
 from google.protobuf import json_format
 from PIL import Image
+from tokenizers import Tokenizer
 
 from mmhandoff import core
 from mmhandoff.cli.diff import diff
@@ -151,6 +152,24 @@ def test_the_strip_wraps_to_the_terminal_and_loses_no_token(put, columns):
         cursor += sum(int(count or 1) for count in re.findall(r"[.t|VI](?:\*(\d+))?", letters))
     assert cursor == len(handoff.token_ids)
     assert out.isascii()
+
+
+def test_a_dump_that_lacks_a_timestamp_fails(put, qwen):
+    tokenizer = Tokenizer.from_file(str(qwen.folder / "tokenizer.json"))
+    run = "<|vision_start|>" + "<|video_pad|>" * 4 + "<|vision_end|>"
+
+    def inspected(*stamps, **keys):
+        ids = tokenizer.encode("Look:" + "".join(each + run for each in stamps)).ids
+        done = mmhandoff("inspect", put({"input_ids": ids} | keys), "--model", qwen.folder)
+        return done.status, done.words
+
+    whole = "<0.5 seconds>", "<1.5 seconds>", "<2.5 seconds>"
+    assert inspected(*whole, timestamps=[0.5, 1.5, 2.5])[0] == 0
+    for lacking in range(3):
+        status, words = inspected(*whole[:lacking], "", *whole[lacking + 1 :])
+        assert (status, words.count("has no timestamp before it"), words.count("!!!!")) == (1, 1, 1)
+    status, words = inspected(*whole, timestamps=[0.5, 2.5])
+    assert (status, "lists 2 timestamps but its prompt spells 3" in words) == (1, True)
 
 
 def test_a_dump_is_shown_but_never_called_valid(put):

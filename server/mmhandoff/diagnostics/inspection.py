@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,7 +12,8 @@ from mmhandoff.core import Handoff, InlineBytes, Lease, Span, TensorHandle, Viol
 from mmhandoff.core.positions import implied_positions
 from mmhandoff.core.rules import every_violation
 from mmhandoff.core.tensor import DTYPES, Array
-from mmhandoff.diagnostics.prompt import Prompt, Role, covered
+from mmhandoff.diagnostics.prompt import Prompt, Role, covered, stretches
+from mmhandoff.diagnostics.wording import counted
 
 ROLE_NAMES = ("text", "timestamp", "marker", "image pad", "video pad")
 
@@ -19,17 +21,43 @@ ROLE_NAMES = ("text", "timestamp", "marker", "image pad", "video pad")
 def judge(prompt: Prompt) -> tuple[list[Violation], dict[str, str]]:
     if prompt.handoff:
         return every_violation(prompt.handoff)
-    if prompt.positions is None or (length := prompt.positions.shape[1]) == len(prompt.ids):
-        return [], {}
-    message = f"positions cover {length} tokens but the prompt has {len(prompt.ids)}"
-    return [Violation("mrope.length_mismatch", message, "positions")], {}
+    return list(_faults_of_dump(prompt)), {}
+
+
+def _faults_of_dump(prompt: Prompt) -> Iterator[Violation]:
+    if prompt.positions is not None and (length := prompt.positions.shape[1]) != len(prompt.ids):
+        message = f"positions cover {length} tokens but the prompt has {len(prompt.ids)}"
+        yield Violation("mrope.length_mismatch", message, "positions")
+    if prompt.roles is None or not prompt.stamps_videos:
+        return
+    unstamped = _unstamped_runs(prompt.roles)
+    for run in unstamped:
+        message = f"the video's run {run} has no timestamp before it; was the prompt rebuilt?"
+        yield Violation("timestamps.tokens_missing", message, f"token_ids[{run.offset}]")
+    spelt = sum(role == Role.TIMESTAMP for role, _ in stretches(prompt.roles))
+    listed = sum(map(len, prompt.timestamps or []))
+    if not unstamped and prompt.timestamps and listed != spelt:
+        message = f"the dump lists {counted(listed, 'timestamp')} but its prompt spells {spelt}"
+        yield Violation("groups.count_mismatch", message, "timestamps")
+
+
+def _unstamped_runs(roles: Array) -> list[Span]:
+    found = [each for each in stretches(roles) if each[0] != Role.MARKER]
+    before = [Role.TEXT, *(role for role, _ in found)]
+    return [
+        span
+        for (role, span), previous in zip(found, before, strict=False)
+        if role == Role.VIDEO and previous != Role.TIMESTAMP
+    ]
 
 
 def wrong_tokens(prompt: Prompt, faults: list[Violation]) -> Array:
-    """Those on which the runs and the pads disagree, or else whose position is wrong."""
+    """Those with a wrong position, on which runs and pads disagree, or that lack a timestamp."""
     handoff, length = prompt.handoff, len(prompt.ids)
-    if not handoff or prompt.roles is None:
+    if prompt.roles is None:
         return np.zeros(length, np.bool_)
+    if not handoff:
+        return covered(_unstamped_runs(prompt.roles) if prompt.stamps_videos else [], length)
     if any(fault.rule == "mrope.position_mismatch" for fault in faults):
         implied, _ = implied_positions(handoff.model.format, handoff.items, length)
         return np.asarray((implied != prompt.positions).any(axis=0))

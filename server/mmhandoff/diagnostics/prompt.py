@@ -30,6 +30,7 @@ class Prompt:
     timestamps: list[list[float | None]] | None = None  # per video
     handoff: Handoff | None = None
     roles: Integers | None = None  # a Role per token. None: there is nothing to tell them by
+    stamps_videos: bool = False  # a dump's model writes a time before each run of a video
     name: str = ""
     form: str = ""
 

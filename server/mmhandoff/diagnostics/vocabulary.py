@@ -37,6 +37,8 @@ class Vocabulary:
         except Exception as error:  # tokenizers raises the base class
             message = f"cannot read the tokenizer and the pad ids of {model!r}: {error!r}"
             raise InvalidRequestError("model.unloadable", message) from None
+        family = FAMILIES.get(str(config.get("model_type")))
+        self._stamps_videos = bool(family and family.timestamps)
         self._pads = {role: pad for role, pad in pads.items() if pad is not None}
 
     def spell(self, ids: Iterable[int]) -> str:
@@ -65,7 +67,7 @@ class Vocabulary:
             if found == Role.TEXT and roles[text.stop] == Role.MARKER:
                 tail = ids[text.offset : text.stop][-_MAX_TIMESTAMP_TOKENS:].tolist()
                 roles[text.stop - self._timestamp_length(tail) : text.stop] = Role.TIMESTAMP
-        return replace(prompt, roles=roles)
+        return replace(prompt, roles=roles, stamps_videos=self._stamps_videos)
 
     def _timestamp_length(self, ids: list[int]) -> int:
         if not (match := _TIMESTAMP.search(self.spell(ids))):
