@@ -44,8 +44,9 @@ def read_sampling(request: Request) -> prefill_pb2.Sampling:
     for name in ("min_tokens", "top_logprobs", "n"):
         if name in body:
             setattr(sampling, name, as_integer(body[name], name, 0, 2**32))
-    if "top_k" in body:  # vLLM writes "no cut" as -1
-        sampling.top_k = max(0, as_integer(body["top_k"], "top_k", -1, 2**32))
+    # vLLM writes "no cut" as -1 or 0. It is not sent, since 0.1.0 would then sample.
+    if (top_k := as_integer(body.get("top_k", 0), "top_k", -1, 2**32)) > 0:
+        sampling.top_k = top_k
     if "seed" in body:
         sampling.seed = as_integer(body["seed"], "seed", -(2**63), 2**63)
     for token, bias in as_object(body.get("logit_bias", {}), "logit_bias").items():

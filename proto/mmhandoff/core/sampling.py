@@ -67,8 +67,8 @@ class Sampling:
     @classmethod
     def from_proto(cls, message: prefill_pb2.Sampling) -> Sampling:
         given = {each.name: value for each, value in message.ListFields()}
-        # Under a greedy default these would be silently ignored.
-        if given.keys() & {"top_p", "top_k", "min_p", "seed"}:
+        # Under a greedy default these would be silently ignored. A cut of 0 is no cut.
+        if given.keys() & {"top_p", "seed"} or message.top_k or message.min_p:
             given.setdefault("temperature", 1.0)
         given["stop"] = tuple(message.stop[:])
         given["stop_token_ids"] = tuple(message.stop_token_ids[:])

@@ -147,7 +147,9 @@ class Sampling(_message.Message):
     max_tokens: _builtins.int
     """At least 1. Absent: 256. An answer also ends where the model's context does."""
     temperature: _builtins.float
-    """0 is greedy. Absent: 1 if `top_p`, `top_k`, `min_p` or `seed` is present, and otherwise 0."""
+    """0 is greedy. Absent: 1 if `top_p` or `seed` is present, or `top_k` or `min_p` is above 0, and
+    otherwise 0.
+    """
     top_p: _builtins.float
     """Above 0 and at most 1. Absent: 1."""
     top_k: _builtins.int

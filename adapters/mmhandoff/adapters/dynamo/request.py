@@ -43,8 +43,6 @@ def read_request(request: Preprocessed) -> dict[str, Any]:
     }
     for name in body.keys() & _FLOAT32:  # Dynamo has made 0.7 into 0.699999988
         body[name] = float(str(np.float32(body[name])))
-    if body.get("min_p") == 0:  # it cuts nothing, so it must not turn sampling on
-        del body["min_p"]
     read_sampling(body)
     return body
 
