@@ -12,11 +12,14 @@ from mmhandoff.client.request import read_chat
 from mmhandoff.client.sampling import read_sampling
 from mmhandoff.core import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
-from tests.support.chats import ask, image
+from mmhandoff.v1 import prefill_pb2
+from tests.support.chats import ask, image, video
 from tests.support.refusals import refused
 
 DATA = bytes(range(256))[::-1]
 BASE64 = base64.b64encode(DATA).decode()
+TWO_FRAMES = {"type": "video", "video": [b"x", b"y"]}
+FOR_LISTS = "request.unsupported", "lists of frames"
 
 
 def test_content_may_be_a_string_or_parts():
@@ -49,6 +52,29 @@ def test_every_spelling_of_a_source_gives_its_bytes(tmp_path, spell):
     assert upload.chat.messages[0].parts[0].image.upload_bytes == 256
 
 
+def test_parts_are_read_as_transformers_writes_them(tmp_path):
+    (path := tmp_path / "file").write_bytes(DATA)
+    for kind in ("image", "video"):
+        expected = read_chat(ask({"type": kind, kind: DATA}))
+        for source in ({"url": path.as_uri()}, {"path": str(path)}, {"base64": BASE64}):
+            assert read_chat(ask({"type": kind} | source)) == expected
+
+
+def test_a_video_file_that_is_labelled_as_jpegs_is_still_a_file():
+    upload = read_chat(ask(video(f"data:video/jpeg;base64,{BASE64}")))
+    assert upload.chat.messages[0].parts[0].video.upload_bytes == 256
+
+
+def test_a_chat_requires_only_the_features_that_it_uses():
+    def required(*parts, **fields):
+        return list(read_chat(ask(*parts, **fields)).chat.required_features)
+
+    file, rate = video("data:,x"), {"mm_processor_kwargs": {"fps": 1}}
+    assert required(file, {"type": "image", "url": "data:,x"}, **rate) == []
+    assert required(file | {"fps": 1}) == ["part_options"]
+    assert required(TWO_FRAMES, **rate) == ["frame_list"]
+
+
 def test_a_web_address_is_left_for_the_encoder():
     upload = read_chat(ask(image("http://127.0.0.1/a b.png")))
     assert upload.uploads == []
@@ -67,8 +93,21 @@ def test_a_web_address_is_left_for_the_encoder():
         (ask({"type": "text", "text": "x", "image": "a"}), "request.unsupported", "'image'"),
         (ask("x", best_of=2), "request.unsupported", "'best_of'"),
         (ask({"type": "input_audio"}), "request.unsupported", "input_audio"),
-        (ask({"type": "video", "video": b"x", "fps": 1}), "request.unsupported", "'fps'"),
-        (ask({"type": "image_url", "url": "x"}), "request.invalid", "content[0].image_url"),
+        (ask({"type": "image", "image": b"x", "fps": 1}), "request.unsupported", "'fps'"),
+        (ask({"type": "video", "video": b"x", "video_end": 1}), "request.unsupported", "video_end"),
+        (ask({"type": "video", "video": b"x", "sample_fps": 1}), "request.unsupported", "a list"),
+        (ask({"type": "image_url"}), "request.invalid", "content[0].image_url is missing"),
+        (ask({"type": "image", "image": 1}), "request.invalid", "content[0].image must be"),
+        (ask({"type": "image", "url": "x", "path": "y"}), "request.invalid", "both"),
+        (ask({"type": "video", "video": []}), "request.invalid", "no frames"),
+        (ask(TWO_FRAMES | {"video": [b"x", 1]}), "request.invalid", "content[0].video[1]"),
+        (ask(TWO_FRAMES), "frames.times_missing", "give fps"),
+        (ask(video("data:video/jpeg;base64,/9j/,/9j/")), "frames.times_missing", "give fps"),
+        (ask(TWO_FRAMES | {"fps": 1, "sample_fps": 2}), "request.invalid", "differs"),
+        (ask(TWO_FRAMES, mm_processor_kwargs={"fps": [1, 2]}), "request.invalid", "2 rates"),
+        (ask(TWO_FRAMES, media_io_kwargs={"video": {"num_frames": 1}}), *FOR_LISTS),
+        (ask(TWO_FRAMES, media_io_kwargs={"image": {"mode": "L"}}), *FOR_LISTS),
+        (ask(video("data:,x"), media_io_kwargs={"video": {"fps": 1}}), *FOR_LISTS),
         (ask("x", image("no such file.png")), "media.unreadable", "content[1]: cannot read"),
         (ask(image("/dev/zero")), "media.unreadable", "device"),
         (ask(image("s3://bucket/key")), "media.bad_url", "'s3'"),
@@ -93,12 +132,33 @@ def test_a_wrong_request_names_its_fault(body, rule, phrase):
         ({}, {}),
         ({"model": "m", "stream": True, "n": 1, "presence_penalty": 0.0, "stop": None}, {}),
         ({"max_completion_tokens": 3.0, "stop": "."}, {"max_tokens": 3, "stop": (".",)}),
+        ({"top_k": -1}, {}),
+        ({"top_k": 0, "min_p": 0}, {}),
+        ({"top_k": 1}, {"top_k": 1, "temperature": 1.0}),
+        ({"min_p": 0.1}, {"min_p": 0.1, "temperature": 1.0}),
         ({"seed": -5, "top_k": -1}, {"seed": -5, "temperature": 1.0}),
         ({"seed": np.int64(5), "temperature": 0}, {"seed": 5}),
     ],
 )
 def test_sampling_fields(fields, expected):
     assert Sampling.from_proto(read_sampling(fields)) == Sampling(**expected)
+
+
+def test_no_cut_is_greedy_whichever_side_is_of_0_1_0():
+    assert not read_sampling({"top_k": -1}).ListFields()
+    assert Sampling.from_proto(prefill_pb2.Sampling(top_k=0)).temperature == 0
+
+
+def test_fields_that_ask_for_nothing_are_accepted():
+    plain = {"messages": [{"role": "assistant", "content": ""}]}
+    body = {
+        "messages": [{"role": "assistant", "content": None}],
+        **{"tool_choice": "none", "parallel_tool_calls": False, "modalities": ["text"]},
+        **{"response_format": {"type": "text"}, "service_tier": "auto", "min_p": 0},
+        **{"safety_identifier": "someone", "prompt_cache_key": "key"},
+    }
+    assert read_chat(body) == read_chat(plain)
+    assert Sampling.from_proto(read_sampling(body)) == Sampling()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +184,10 @@ def test_a_wrong_sampling_field_is_named(fields):
 def test_any_value_in_any_place_gives_a_result_or_a_typed_error():
     values = [None, True, -1, 10**400, 1.5, float("inf"), "", "\0", "\udfff", [], [[]], {}, {1: 2}]
     sample = ask("x", image("data:,x"), temperature=1, top_p=1, top_k=1, seed=1, stop=["x"])
-    sample |= {"mm_processor_kwargs": {"fps": 1}, "video_pruning_rate": 0.5, "cache_salt": "s"}
+    sample |= {"mm_processor_kwargs": {"fps": [1]}, "video_pruning_rate": 0.5, "cache_salt": "s"}
+    sample["messages"][0]["content"].append(TWO_FRAMES | {"max_pixels": 1})
+    times = {"fps": 1, "frames_indices": [0, 1], "total_num_frames": 2, "duration": 2}
+    sample["media_io_kwargs"] = {"video": times}
     chance, outcomes = random.Random(0), set()
     for _ in range(3000):
         holder = body = copy.deepcopy(sample)
@@ -147,4 +210,7 @@ def test_a_strangers_request_cannot_name_a_local_file(tmp_path):
     for source in (path, str(path), path.as_uri(), f" FILE:{path}"):
         with refused("media.local_file"):
             read_chat(ask({"type": "image", "image": source}), local_files=False)
+        for part in ({"type": "image", "path": source}, {"type": "video", "video": [source]}):
+            with refused("media.local_file"):
+                read_chat(ask(part), local_files=False)
     assert read_chat(ask(image("data:,public")), local_files=False).uploads == [b"public"]

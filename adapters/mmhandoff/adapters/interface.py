@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.handoff import Grid, Handoff
@@ -183,6 +183,23 @@ class RendersWholeChats(Protocol):
         """As `lay_out`."""
 
 
+@runtime_checkable
+class TakesPartOptions(Protocol):
+    """An `Encoder` that honours options on one part. Any other refuses such chats."""
+
+    def options_for_part(self, of_chat: Options, own: Options, modality: str) -> Options:
+        """`of_chat` is what `options_for` gave for that modality."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameList:
+    """A `SampledVideo` whose frames are image files. Only `PlansItems` is given one."""
+
+    modality: ClassVar[str] = "video"
+    files: Sequence[bytes | bytearray]
+    timing: Mapping[str, Any]  # the other fields of a `SampledVideo`
+
+
 @dataclass(frozen=True)
 class Piece:
     """Whole steps of an item's grid, which the tower can run alone."""
@@ -217,7 +234,7 @@ class PlansItems(Protocol):
 
     batch_patches: int  # how many keep its device busy
 
-    def plan(self, media: Media, options: Options, exact: bool) -> Planning:
+    def plan(self, media: Media | FrameList, options: Options, exact: bool) -> Planning:
         """With `exact`, a plan of this item has proved wrong, so it may decode to make sure."""
 
     def run_tower(self, pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:

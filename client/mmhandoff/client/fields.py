@@ -15,7 +15,7 @@ Request = Mapping[str, Any]
 _CHAT = (
     *("messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort"),
     *("add_generation_prompt", "continue_final_message"),
-    *("mm_processor_kwargs", "video_pruning_rate", "cache_salt"),
+    *("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "cache_salt"),
 )
 _SAMPLING = (
     *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos"),

@@ -1,12 +1,16 @@
-"""A media part's content: sampled frames, a data URL, a local file, or a URL for the encoder."""
+"""A media part's content: sampled frames, a PIL image, a data URL, a file, or a web address."""
 
 from __future__ import annotations
 
 import base64
+import io
 import re
+import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
@@ -18,6 +22,11 @@ from mmhandoff.core.tensor import bytes_of
 from mmhandoff.v1 import chat_pb2
 
 _SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+# Only before JPEGs, or several of anything: a video file may be labelled so by mistake.
+_JPEG_FRAMES = re.compile(r"\s*(?i:data:video/jpeg;base64),(?=/9j/|[^,]*,)")
+_ORIENTATION = 0x0112  # an EXIF tag
+_LOADING = threading.Lock()  # requests may share a PIL image that still reads from its file
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +68,36 @@ def describe_frames(frames: Frames, field: str) -> tuple[chat_pb2.SampledFrames,
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequestError("frames.invalid", f"{field}: {error}", field) from None
     return message, bytes_of(pixels)
+
+
+def frames_in(url: str) -> list[str] | None:
+    """A data URL for each frame, if this one lists JPEGs as vLLM's do."""
+    if not (header := _JPEG_FRAMES.match(url)):
+        return None
+    return [f"data:;base64,{each}" for each in url[header.end() :].split(",")]
+
+
+def is_pil_image(source: object) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # the SDK does not depend on it
+    return pillow is not None and isinstance(source, pillow.Image)
+
+
+def file_of(image: Any, field: str) -> bytes:
+    """A PIL image without loss, and with its orientation, so that it is read as its file is."""
+    file = io.BytesIO()
+    try:
+        with _LOADING:
+            image.load()  # first, since some readers then turn the picture, and clear the tag
+        exif = image.getexif()
+        upright = type(exif)()
+        upright[_ORIENTATION] = exif.get(_ORIENTATION, 1)
+        kind = "PNG" if image.mode in _PNG_MODES else "TIFF"
+        # A copy, since saving writes to the image's attributes, and threads may share it.
+        image.copy().save(file, kind, exif=upright, compress_level=1)
+    except (OSError, ValueError, TypeError, SyntaxError) as error:
+        message = f"{field}: cannot read this PIL image: {error}"
+        raise InvalidRequestError("media.unreadable", message, field) from None
+    return file.getvalue()
 
 
 def resolve(url: str, field: str, local_files: bool = True) -> bytes | str:

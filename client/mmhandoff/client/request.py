@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,17 +19,14 @@ from mmhandoff.client.fields import (
     refuse_others,
     unsupported,
 )
-from mmhandoff.client.media import Frames, describe_frames, resolve
+from mmhandoff.client.parts import SOURCE_KEYS, PartReader, Upload
 from mmhandoff.core import features
 from mmhandoff.rpc.offload import LARGE
 from mmhandoff.v1 import chat_pb2
 
-Upload = bytes | memoryview
-
 _REASONING = ("reasoning_content", "reasoning")  # servers differ in what they call it
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", *_REASONING)
 _REPEATS = ("parsed", "parsed_arguments")  # OpenAI's client adds these, of content and arguments
-_SOURCES = frozenset(("url", "image_url", "video_url", "image", "video"))
 _VALUE_WEIGHT = 256  # of each JSON value, since it is read in Python
 
 
@@ -50,7 +46,6 @@ def read_chat(request: Request, local_files: bool = True) -> ChatUpload:
     if continues and opens:
         raise invalid("add_generation_prompt", "cannot be true with continue_final_message")
     chat = chat_pb2.Chat(
-        processor_options_json=as_json(options, "mm_processor_kwargs"),
         video_pruning_rate=as_number(body.get("video_pruning_rate", 0), "video_pruning_rate"),
         cache_salt=as_text(body.get("cache_salt", ""), "cache_salt"),
         tools_json=as_json(tools, "tools") if tools else "",
@@ -61,11 +56,12 @@ def read_chat(request: Request, local_files: bool = True) -> ChatUpload:
     messages = body.get("messages")
     if not isinstance(messages, list | tuple) or not messages:
         raise invalid("messages", "must be a list of at least one message")
-    uploads: list[Upload] = []
+    parts = PartReader(local_files, options, body.get("media_io_kwargs", {}))
     for index, entry in enumerate(messages):
-        chat.messages.append(_message(entry, f"messages[{index}]", uploads, local_files))
+        chat.messages.append(_message(entry, f"messages[{index}]", parts))
+    chat.processor_options_json = as_json(parts.finish(chat), "mm_processor_kwargs")
     chat.required_features.extend(features.of_chat(chat))
-    return ChatUpload(chat, uploads)
+    return ChatUpload(chat, parts.uploads)
 
 
 def weight_of_body(body: object) -> int:
@@ -74,13 +70,13 @@ def weight_of_body(body: object) -> int:
     while unseen and weight < LARGE:
         name, value = unseen.pop()
         if isinstance(value, str):
-            is_path = name in _SOURCES and not value.startswith(("data:", "http://", "https://"))
-            weight += LARGE if is_path else len(value)
+            is_url = value.startswith(("data:", "http://", "https://"))
+            weight += LARGE if name in SOURCE_KEYS and not is_url else len(value)
         elif isinstance(value, bytes | bytearray):
             weight += len(value)
         elif isinstance(value, dict | list):
             if (weight := weight + _VALUE_WEIGHT * len(value)) < LARGE:
-                unseen += value.items() if isinstance(value, dict) else [("", v) for v in value]
+                unseen += value.items() if isinstance(value, dict) else [(name, v) for v in value]
         elif not isinstance(value, int | float | None):
             return LARGE
     return weight
@@ -95,9 +91,7 @@ def _template_arguments(body: Mapping[str, Any]) -> str:
     return as_json(arguments, "chat_template_kwargs") if arguments else ""
 
 
-def _message(
-    entry: object, at: str, uploads: list[Upload], local_files: bool
-) -> chat_pb2.ChatMessage:
+def _message(entry: object, at: str, parts: PartReader) -> chat_pb2.ChatMessage:
     message = as_object(entry, at)
     refuse_others(message, (*_MESSAGE_KEYS, *_REPEATS), at)
     role = as_text(message.get("role"), f"{at}.role")
@@ -117,7 +111,7 @@ def _message(
         turn.text = as_text(content, f"{at}.content")
     elif isinstance(content, list | tuple):
         for number, part in enumerate(content):
-            turn.parts.append(_part(part, f"{at}.content[{number}]", uploads, local_files))
+            turn.parts.append(parts.read(part, f"{at}.content[{number}]"))
     else:
         raise invalid(f"{at}.content", "must be a string or a list of parts")
     return turn
@@ -137,37 +131,3 @@ def _tool_call(entry: object, at: str) -> chat_pb2.ToolCall:
         name=as_text(function.get("name"), f"{at}.function.name"),
         arguments_json=write(arguments, f"{at}.function.arguments"),
     )
-
-
-def _part(entry: object, at: str, uploads: list[Upload], local_files: bool) -> chat_pb2.Part:
-    if isinstance(entry, str):
-        return chat_pb2.Part(text=as_text(entry, at))
-    part = as_object(entry, at)
-    kind = part.get("type")
-    if kind == "text":
-        refuse_others(part, ("type", "text", "cache_control"), at)
-        return chat_pb2.Part(text=as_text(part.get("text"), f"{at}.text"))
-    if kind not in ("image_url", "video_url", "image", "video"):
-        message = f"{at} has type {kind!r}, which is not text, image_url, video_url, image or video"
-        raise unsupported(f"{at}.type", message)
-    source = part.get(kind)
-    if isinstance(source, Mapping):
-        refuse_others(source, ("url", "detail"), f"{at}.{kind}")
-        source = source.get("url")
-    if source is not None:
-        refuse_others(part, ("type", kind, "cache_control"), at)
-
-    if kind == "video" and isinstance(source, Frames):
-        described, pixels = describe_frames(source, at)
-        uploads.append(pixels)
-        return chat_pb2.Part(frames=described)
-    if isinstance(source, str | os.PathLike):
-        source = resolve(os.fspath(source), at, local_files)
-    if isinstance(source, str):
-        file = chat_pb2.MediaFile(url=as_text(source, at))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        uploads.append(bytes(source))
-        file = chat_pb2.MediaFile(upload_bytes=len(uploads[-1]))
-    else:
-        raise invalid(f"{at}.{kind}", "must be a URL, a path or bytes")
-    return chat_pb2.Part(image=file) if kind.startswith("image") else chat_pb2.Part(video=file)

@@ -1,7 +1,7 @@
 """What a request can ask that an older peer, or a simpler back end, would silently ignore.
 
-A feature has the name of the field in a chat body, so that a refusal names what the caller wrote.
-A request requires only those that it uses. Sender and receiver both work them out here.
+A feature has the name of its field in a chat body, if it has one, so that a refusal names what the
+caller wrote. A request requires only those that it uses. Both sides work them out here.
 """
 
 from __future__ import annotations
@@ -9,13 +9,16 @@ from __future__ import annotations
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.v1 import chat_pb2
 
-OF_ENCODERS = (
+OF_TEMPLATES = (
     "tools",
     "reasoning_content",
     "chat_template_kwargs",
     "continue_final_message",
     "add_generation_prompt",
 )
+PART_OPTIONS = "part_options"
+FRAME_LIST = "frame_list"  # the encoder service's own work
+OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST)
 OF_ENGINES = (
     "frequency_penalty",
     "presence_penalty",
@@ -37,12 +40,15 @@ _DEFAULTS = vars(Sampling())
 
 def of_chat(chat: chat_pb2.Chat) -> list[str]:
     """Not `name` or `tool_call_id`: 0.1.0 took both, so its encoders must go on taking them."""
+    parts = [part for message in chat.messages for part in message.parts]
     used = {
         "tools": chat.tools_json or any(message.tool_calls for message in chat.messages),
         "reasoning_content": any(message.reasoning_content for message in chat.messages),
         "chat_template_kwargs": chat.template_arguments_json,
         "continue_final_message": chat.continue_final_message,
         "add_generation_prompt": chat.omit_generation_prompt,
+        PART_OPTIONS: any(part.options_json for part in parts),
+        FRAME_LIST: any(part.frames.files for part in parts),
     }
     return [name for name in OF_ENCODERS if used[name]]
 

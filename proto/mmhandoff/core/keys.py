@@ -15,11 +15,12 @@ from mmhandoff.core.window import Window
 _TOKEN = np.dtype([("id", "<i8"), ("position", "<i8", 3), ("row", "<i8"), ("item", "u1", 32)])
 
 
-def digest(description: object, data: bytes | bytearray | memoryview = b"") -> bytes:
+def digest(description: object, *data: bytes | bytearray | memoryview) -> bytes:
     """32 bytes that stand for a JSON-like description, whatever its keys' order, and for `data`."""
     text = json.dumps(description, sort_keys=True).encode()
     hasher = blake3(len(text).to_bytes(8, "little") + text)
-    hasher.update(data)
+    for piece in data:
+        hasher.update(piece)
     return hasher.digest()
 
 

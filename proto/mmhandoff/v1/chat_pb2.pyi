@@ -160,8 +160,14 @@ class Part(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     VIDEO_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
+    OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Always tokenised as characters, even where it spells a control token."""
+    options_json: _builtins.str
+    """A JSON object of options for this item alone, which override the chat's. Its keys are those of
+    Qwen's tools, so a video's pixels are counted for each frame. Empty: none.
+    Feature "part_options".
+    """
     @_builtins.property
     def image(self) -> Global___MediaFile: ...
     @_builtins.property
@@ -175,10 +181,11 @@ class Part(_message.Message):
         image: Global___MediaFile | None = ...,
         video: Global___MediaFile | None = ...,
         frames: Global___SampledFrames | None = ...,
+        options_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "text", b"text", "video", b"video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "options_json", b"options_json", "text", b"text", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "video", "frames"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -217,7 +224,8 @@ Global___MediaFile: _TypeAlias = MediaFile  # noqa: Y015
 @_typing.final
 class SampledFrames(_message.Message):
     """A video that the caller has already decoded and sampled. Its pixels follow in the Encode
-    stream as count * height * width * 3 bytes of RGB. It needs `times`, or `indices` and `fps`.
+    stream as count * height * width * 3 bytes of RGB, unless it has `files`. It needs `times`, or
+    `indices` and `fps`.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -230,6 +238,7 @@ class SampledFrames(_message.Message):
     TIMES_FIELD_NUMBER: _builtins.int
     TOTAL_FRAMES_FIELD_NUMBER: _builtins.int
     DURATION_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     height: _builtins.int
     width: _builtins.int
@@ -247,6 +256,12 @@ class SampledFrames(_message.Message):
     def times(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Each frame's time, in seconds from the source's first frame, not decreasing."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaFile]:
+        """In place of pixels: an image for each frame, all of one size. `height` and `width` are then 0.
+        Feature "frame_list".
+        """
+
     def __init__(
         self,
         *,
@@ -258,10 +273,11 @@ class SampledFrames(_message.Message):
         times: _abc.Iterable[_builtins.float] | None = ...,
         total_frames: _builtins.int | None = ...,
         duration: _builtins.float | None = ...,
+        files: _abc.Iterable[Global___MediaFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_duration", b"_duration", "_fps", b"_fps", "_total_frames", b"_total_frames", "duration", b"duration", "fps", b"fps", "total_frames", b"total_frames"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration", b"_duration", "_fps", b"_fps", "_total_frames", b"_total_frames", "count", b"count", "duration", b"duration", "fps", b"fps", "height", b"height", "indices", b"indices", "times", b"times", "total_frames", b"total_frames", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration", b"_duration", "_fps", b"_fps", "_total_frames", b"_total_frames", "count", b"count", "duration", b"duration", "files", b"files", "fps", b"fps", "height", b"height", "indices", b"indices", "times", b"times", "total_frames", b"total_frames", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration: _TypeAlias = _typing.Literal["duration"]  # noqa: Y015
     _WhichOneofArgType__duration: _TypeAlias = _typing.Literal["_duration", b"_duration"]  # noqa: Y015

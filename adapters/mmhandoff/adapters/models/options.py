@@ -1,4 +1,7 @@
-"""`mm_processor_kwargs`. A processor ignores what it does not know, so each is vetted here."""
+"""`mm_processor_kwargs`, and the options on one part.
+
+A processor ignores what it does not know, so each is vetted here.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ from mmhandoff.core.errors import InvalidRequestError
 SAMPLING = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames")
 _SIZE_SIDES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _SCOPES = {"images_kwargs": "image", "videos_kwargs": "video"}
+_COUNTS = {"fps", "num_frames"}  # ways to say how many frames to take
+_OF_FRAMES = (*_SIZE_SIDES, "total_pixels")  # a video part's own, which `for_frames` makes a size
 
 
 def _is_count(value: object) -> bool:
@@ -40,6 +45,7 @@ _OFFERED: dict[str, _Kind] = {
     "size": (_is_size, "an object with a positive shortest_edge or longest_edge"),
     "min_pixels": _COUNT,
     "max_pixels": _COUNT,
+    "total_pixels": _COUNT,
     "do_resize": _FLAG,
     "resample": (lambda value: type(value) is int and 0 <= value <= 3, "0, 1, 2 or 3"),
     "do_image_splitting": _FLAG,
@@ -50,32 +56,79 @@ _OFFERED: dict[str, _Kind] = {
 
 def split(processor: Any, options: Options, modalities: Collection[str]) -> dict[str, Options]:
     resizers = {"image": processor.image_processor, "video": processor.video_processor}
-    takes = {
-        modality: _OFFERED.keys() & resizer.valid_kwargs.__annotations__.keys()
-        for modality, resizer in resizers.items()
-    }
+    takes = {modality: _taken_by(resizer) for modality, resizer in resizers.items()}
     common = _vetted(
         {name: value for name, value in options.items() if name not in _SCOPES},
         takes["image"] | takes["video"],
     )
-    if set(modalities) == {"video"}:
-        # With no image for it to apply to, the caller means it for the video.
-        _vetted({name: common[name] for name in _SIZE_SIDES if name in common}, takes["video"])
     chosen: dict[str, Options] = {}
     for scope, modality in _SCOPES.items():
         scoped = options.get(scope) or {}
         if not isinstance(scoped, dict):
             raise _invalid(scope, "must be an object")
-        merged = {name: value for name, value in common.items() if name in takes[modality]}
-        merged |= _vetted(scoped, takes[modality])
+        # Qwen3's video processor lacks the two names of its size, but vLLM takes them. Beside an
+        # image they are for that alone, as in transformers.
+        widened = takes[modality] | _area_bounds(resizers[modality])
+        shared = takes[modality] if "image" in modalities else widened
+        merged = {name: value for name, value in common.items() if name in shared}
+        merged |= _vetted(scoped, widened)
         chosen[modality] = _with_whole_size(merged, dict(resizers[modality].size))
     return chosen
+
+
+def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> Options:
+    """`own` means what it does to Qwen's tools, and overrides `of_chat`, which `split` gave."""
+    resizer = getattr(processor, f"{modality}_processor")
+    known = _area_bounds(resizer)
+    if modality == "video":
+        known |= {"total_pixels"} if known else set()
+        known |= _taken_by(resizer) & {*_COUNTS, "min_frames", "max_frames"}
+    if {"nframes", "num_frames"} <= own.keys():
+        raise _invalid("nframes", "is another name for num_frames; give one of them")
+    own = _vetted({name.replace("nframes", "num_frames"): own[name] for name in own}, known)
+    if modality == "image":
+        if "max_pixels" in own:  # or a small image would be enlarged past it
+            least = (of_chat.get("size") or dict(resizer.size))["shortest_edge"]
+            own.setdefault("min_pixels", min(least, own["max_pixels"]))
+        return _with_whole_size({**of_chat, **own}, dict(resizer.size))
+    replaced = {*_COUNTS, "do_sample_frames"} if own.keys() & _COUNTS else set()
+    return {name: value for name, value in of_chat.items() if name not in replaced} | own
+
+
+def for_frames(resizer: Any, options: Options, num_frames: int) -> Options:
+    """Makes a size of a video part's bounds, which are on the pixels of each frame."""
+    rest = {name: value for name, value in options.items() if name not in _OF_FRAMES}
+    if len(rest) == len(options):
+        return options
+    size = rest.get("size") or dict(resizer.size)
+    num_groups = -(-num_frames // resizer.temporal_patch_size)
+    # Qwen2's size bounds a frame. Qwen3's bounds the video, and still does beside `max_pixels`.
+    is_of_frame = "max_pixels" in _taken_by(resizer)
+    scale = 1 if is_of_frame else num_groups * resizer.temporal_patch_size
+    bounds = [options["max_pixels"] * scale] if "max_pixels" in options else []
+    if "total_pixels" in options:
+        bounds.append(options["total_pixels"] * scale // num_groups)
+    if ("max_pixels" if is_of_frame else "total_pixels") not in options:
+        bounds.append(size["longest_edge"])
+    most, least = max(1, min(bounds)), options.get("min_pixels", 0) * scale
+    sides = {"shortest_edge": least or min(size["shortest_edge"], most)}
+    return rest | {"size": sides | {"longest_edge": max(most, least)}}
 
 
 def after_sampling(options: Options) -> Options:
     """A video's options, for a processor that is given the chosen frames."""
     rest = {name: value for name, value in options.items() if name not in SAMPLING}
     return rest | {"do_sample_frames": False}
+
+
+def _taken_by(resizer: Any) -> set[str]:
+    return _OFFERED.keys() & set(resizer.valid_kwargs.__annotations__)
+
+
+def _area_bounds(resizer: Any) -> set[str]:
+    """`min_pixels` and `max_pixels`, if the two sides of its size are areas."""
+    has_both = dict(resizer.size).keys() >= set(_SIZE_SIDES.values())
+    return set(_SIZE_SIDES) if has_both else set()
 
 
 def _vetted(options: Options, known: Collection[str]) -> dict[str, Any]:

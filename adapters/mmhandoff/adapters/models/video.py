@@ -41,7 +41,7 @@ def sample(
 ) -> SampledVideo:
     """`sampler` is the model's video processor."""
     if isinstance(content, SampledVideo):
-        _check_sampled(content, options, family)
+        check_sampled(content, options, family)
         return content
     clip = decode_video(content, _chooser(options, sampler, family, limits), limits)
     return SampledVideo(
@@ -59,7 +59,7 @@ def plan(
 ) -> Generator[int | None, None, PlannedVideo]:
     """As `sample`, from the headers. It pauses as `Planning` does."""
     if isinstance(content, SampledVideo):
-        _check_sampled(content, options, family)
+        check_sampled(content, options, family)
         return PlannedVideo(
             frames=lambda: (step for frame in content.frames for step in (frame, None)),
             size=content.frames.shape[1:3],
@@ -92,7 +92,7 @@ def _asked(options: Options) -> tuple[bool | None, Options]:
     return asked.pop("do_sample_frames", None), asked
 
 
-def _check_sampled(content: SampledVideo, options: Options, family: Family) -> None:
+def check_sampled(content: SampledVideo | PlannedVideo, options: Options, family: Family) -> None:
     wanted, asked = _asked(options)
     if wanted or (asked and wanted is None):
         raise InvalidRequestError(

@@ -10,6 +10,7 @@ import torch
 from mmhandoff.adapters.interface import (
     Backend,
     Expansion,
+    FrameList,
     Media,
     Options,
     Piece,
@@ -50,7 +51,10 @@ class TransformersEncoder:
     def options_for(self, given: Options, modalities: Collection[str]) -> Mapping[str, Options]:
         return options.split(self._processor, given, modalities)
 
-    def plan(self, media: Media, given: Options, exact: bool) -> Planning:
+    def options_for_part(self, of_chat: Options, own: Options, modality: str) -> Options:
+        return options.for_part(self._processor, of_chat, own, modality)
+
+    def plan(self, media: Media | FrameList, given: Options, exact: bool) -> Planning:
         return self._planner.plan(media, given, exact)
 
     @torch.inference_mode()

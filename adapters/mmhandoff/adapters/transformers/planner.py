@@ -15,6 +15,7 @@ import torch
 
 from mmhandoff.adapters.interface import (
     Expansion,
+    FrameList,
     Media,
     Options,
     Piece,
@@ -30,8 +31,9 @@ from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.handoff import Grid
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array
-from mmhandoff.media import MispredictedError, decode_image, image_size
+from mmhandoff.media import MispredictedError, decode_image, frame_list, image_size
 
+Clip = Generator[int | None, None, video.PlannedVideo]  # it pauses as `Planning` does
 Pieces = Generator[Piece | None, None, None]
 
 # Bytes for each pixel.
@@ -49,10 +51,14 @@ class Planner:
         self._has_seconds = "second_per_grid_ts" in processor.model_input_names
         self._cached_processing = lru_cache(64)(self._new_processing)
 
-    def plan(self, media: Media, given: Options, exact: bool) -> Planning:
+    def plan(self, media: Media | FrameList, given: Options, exact: bool) -> Planning:
+        if isinstance(media, FrameList):
+            return self._plan_video(self._plan_frames(media, given, exact), given)
         if media.modality == "image" and not isinstance(media.content, SampledVideo):
             return self._plan_image(media.content, given, exact)
-        return self._plan_video(media, given, exact)
+        sampler, family = self._processor.video_processor, self._checkpoint.family
+        clip = video.plan(media.content, given, sampler, family, self._limits, exact)
+        return self._plan_video(clip, given)
 
     def _plan_image(self, data: bytes | bytearray, given: Options, exact: bool) -> Planning:
         size = image_size(data, self._limits)
@@ -74,9 +80,24 @@ class Planner:
             source_bytes=prod(size) * _DECODING + tiling,
         )
 
-    def _plan_video(self, media: Media, given: Options, exact: bool) -> Planning:
-        sampler, family = self._processor.video_processor, self._checkpoint.family
-        clip = yield from video.plan(media.content, given, sampler, family, self._limits, exact)
+    def _plan_frames(self, listed: FrameList, given: Options, exact: bool) -> Clip:
+        size = yield from frame_list.frame_size(listed.files, self._limits)
+        if exact:
+            yield prod(size) * _DECODING
+            size = decode_image(listed.files[0], self._limits).shape[:2]
+        frames = frame_list.frames(listed.files, self._limits)
+        clip = video.PlannedVideo(
+            frames=lambda: (step for frame in frames for step in (frame, None)),
+            size=size,
+            decoder_bytes=prod(size) * _DECODING,
+            **listed.timing,
+        )
+        video.check_sampled(clip, given, self._checkpoint.family)
+        return clip
+
+    def _plan_video(self, planning: Clip, given: Options) -> Planning:
+        clip = yield from planning
+        given = options.for_frames(self._processor.video_processor, given, len(clip.times))
         with _processing("video", clip.size):
             own = json.dumps(options.after_sampling(given), sort_keys=True)
             steps = self._cached_processing("video", own)
@@ -94,7 +115,7 @@ class Planner:
                 {"video_grid_thw": shape, "video_metadata": [metadata]}, video_idx=0
             )
         return self._plan(
-            Expansion(modality=media.modality, text=text, grid=grid, **timing),
+            Expansion(modality="video", text=text, grid=grid, **timing),
             self._video_pieces(clip, steps, grid),
             steps,
             clip.size,

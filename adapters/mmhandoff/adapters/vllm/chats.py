@@ -71,9 +71,6 @@ def encoder_request(
     if arguments.pop("chat_template", None) is not None:
         message = "chat_template cannot be used with media: the encoder renders the model's own"
         raise _unsupported("chat_template", message)
-    if params.media_io_kwargs:
-        message = "media_io_kwargs is for vLLM's decoder; give the encoder mm_processor_kwargs"
-        raise _unsupported("media_io_kwargs", message)
     media_config = config.get_multimodal_config()
     _require_few_enough(media, media_config.limit_per_prompt)
     for item in media:
@@ -98,6 +95,7 @@ def encoder_request(
         "messages": _with_media(conversation, media),
         "chat_template_kwargs": arguments or None,
         "mm_processor_kwargs": _with_video_size(options),
+        "media_io_kwargs": params.media_io_kwargs,
         "cache_salt": extras.get("cache_salt"),
     }
 

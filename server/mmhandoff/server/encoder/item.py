@@ -10,7 +10,15 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import cast
 
-from mmhandoff.adapters.interface import Encoder, Expansion, Media, Options, Plan, PlansItems
+from mmhandoff.adapters.interface import (
+    Encoder,
+    Expansion,
+    FrameList,
+    Media,
+    Options,
+    Plan,
+    PlansItems,
+)
 from mmhandoff.core.errors import CallCancelledError, InternalError, MMHandoffError
 from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array, TensorHandle
@@ -45,7 +53,7 @@ class Source:
     """What an item is made from."""
 
     key: bytes
-    media: Media
+    media: Media | FrameList
     options: Options
     pruning_rate: float
 

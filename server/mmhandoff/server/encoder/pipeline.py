@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,15 +12,18 @@ from functools import partial
 from typing import cast
 
 from mmhandoff.adapters.interface import (
+    Encoder,
     Expansion,
+    FrameList,
     Media,
     Options,
     RendersWholeChats,
     SampledVideo,
+    TakesPartOptions,
     TemplateInputs,
     Turn,
 )
-from mmhandoff.core import wire
+from mmhandoff.core import features, wire
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     InternalError,
@@ -87,8 +90,9 @@ class Pipeline:
         share = await self.uploads.reserve(conversation.media)
         try:
             with closing(request.holding):
-                for media in await self.uploads.receive(conversation.media, stream, share, watch):
-                    request.sources.append(await self._source(media, options, conversation))
+                received = await self.uploads.receive(conversation.media, stream, share, watch)
+                for media, own in zip(received, options, strict=True):
+                    request.sources.append(await self._source(media, own, conversation))
                 for _ in request.sources:  # each file can contradict its headers once
                     try:
                         return await self._encode(request)
@@ -103,31 +107,45 @@ class Pipeline:
             else:
                 share.release()
 
-    def _options_for(self, conversation: Conversation) -> Mapping[str, Options]:
-        model = self.context.backend.model
+    def _options_for(self, conversation: Conversation) -> list[Options]:
+        """One for each item."""
+        backend, model = self.context.backend, self.context.backend.model
         if conversation.pruning_rate and model.position_scheme != "mrope":
             raise InvalidRequestError(
                 "pruning.unsupported",
                 f"video_pruning_rate needs mRoPE, but {model.family} has plain positions",
                 "video_pruning_rate",
             )
-        modalities = {part.modality for part in conversation.media}
-        return self.context.backend.options_for(conversation.options, modalities)
+        modalities = {part.origin.modality for part in conversation.media}
+        of_chat = backend.options_for(conversation.options, modalities)
+
+        def of_part(part: MediaPart) -> Options:
+            modality = part.origin.modality
+            if not part.options:
+                return of_chat[modality]
+            with naming(part.origin):  # only a back end that declares so gets here
+                takes = cast(TakesPartOptions, backend)
+                return takes.options_for_part(of_chat[modality], part.options, modality)
+
+        return [of_part(part) for part in conversation.media]
 
     async def _source(
-        self, media: Media, options: Mapping[str, Options], conversation: Conversation
+        self, media: Media | FrameList, own: Options, conversation: Conversation
     ) -> Source:
         """The key stands for everything on which an item's rows and expansion depend."""
-        own, model = options[media.modality], self.context.backend.model
+        model = self.context.backend.model
         rate = conversation.pruning_rate if media.modality == "video" else 0.0
         facts = ["item", media.modality, own, rate, model.facts(), conversation.cache_salt]
-        data: bytes | bytearray | memoryview
-        if isinstance(content := media.content, SampledVideo):
+        data: Sequence[bytes | bytearray | memoryview]
+        if isinstance(media, FrameList):
+            facts.append({**media.timing, "files": [len(file) for file in media.files]})
+            data = media.files
+        elif isinstance(content := media.content, SampledVideo):
             facts.append(vars(content) | {"frames": content.frames.shape})
-            data = bytes_of(content.frames)
+            data = [bytes_of(content.frames)]
         else:
-            data = content
-        return Source(await off_loop(len(data), digest, facts, data), media, own, rate)
+            data = [content]
+        return Source(await off_loop(sum(map(len, data)), digest, facts, *data), media, own, rate)
 
     async def _encode(self, request: _Request) -> handoff_pb2.Handoff:
         watch, whole_items = request.watch, self.context.whole_items
@@ -172,7 +190,7 @@ class Pipeline:
             item = request.holding.find(source.key, partial(make, source))
             with naming(part.origin):
                 await item.reaches(State.PLANNED)
-            what = f"bytes of {part.field}'s rows"
+            what = f"bytes of {part.origin.field}'s rows"
             self.settings.limits.enforce("tensor_bytes", item.handle.num_bytes, what)
             self._require_fit(request, num_rows := num_rows + _num_kept(item), "at least ")
 
@@ -200,7 +218,7 @@ class Pipeline:
         try:
             require_fit(num_tokens, self.max_tokens, qualifier)
         except LimitExceededError as error:
-            if all(part.modality != "video" for part in request.conversation.media):
+            if all(part.origin.modality != "video" for part in request.conversation.media):
                 raise
             hint = "for fewer frames, give a lower fps or num_frames in mm_processor_kwargs"
             raise LimitExceededError(error.rule, f"{error.message}; {hint}", error.field) from None
@@ -246,6 +264,13 @@ class Pipeline:
             pending=item.state is not State.WHOLE,
         )
         return replace(item.handle, source=lease)
+
+
+def features_of(backend: Encoder) -> list[str]:
+    """What a pipeline with this back end honours."""
+    of_templates = features.OF_TEMPLATES if isinstance(backend, RendersWholeChats) else ()
+    of_parts = [features.PART_OPTIONS] if isinstance(backend, TakesPartOptions) else []
+    return [*of_templates, *of_parts, features.FRAME_LIST]
 
 
 def _num_kept(item: EncodedItem) -> int:

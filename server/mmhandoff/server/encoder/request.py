@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from mmhandoff.adapters.interface import Options, SampledVideo, TemplateInputs
+from mmhandoff.adapters.interface import FrameList, Media, Options, SampledVideo, TemplateInputs
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.server.admission import require_fit
@@ -24,25 +26,30 @@ _MAX_SECONDS = 1e7  # 115 days. More is an epoch time, or the wrong unit.
 
 
 @dataclass(frozen=True)
+class File:
+    """Bytes that the encoder must bring in, by upload or from a URL."""
+
+    origin: Origin
+    upload_bytes: int
+    url: str | None = None
+
+
+@dataclass(frozen=True)
 class MediaPart:
-    field: str  # where it stands in the request, as the caller wrote it
-    modality: str
-    wire: chat_pb2.MediaFile | chat_pb2.SampledFrames
+    origin: Origin
+    files: Sequence[File]  # one, but for a list of frames
+    frames: chat_pb2.SampledFrames | None  # if the caller has sampled it
+    options: Options  # its own
 
-    @property
-    def origin(self) -> Origin:
-        return Origin(self.field, self.modality)
-
-    @property
-    def url(self) -> str | None:
-        wire = self.wire
-        return wire.url if isinstance(wire, chat_pb2.MediaFile) and wire.HasField("url") else None
-
-    @property
-    def upload_bytes(self) -> int:
-        if isinstance(self.wire, chat_pb2.MediaFile):
-            return self.wire.upload_bytes
-        return self.wire.count * self.wire.height * self.wire.width * 3
+    def media(self, contents: Sequence[bytes | bytearray]) -> Media | FrameList:
+        """`contents` are those of its files."""
+        if (frames := self.frames) is None:
+            return Media(self.origin.modality, contents[0])
+        if frames.files:
+            return FrameList(files=contents, timing=_timing(frames))
+        shape = (frames.count, frames.height, frames.width, 3)
+        pixels = np.frombuffer(contents[0], np.uint8).reshape(shape)
+        return Media("video", SampledVideo(frames=pixels, **_timing(frames)))
 
 
 @dataclass(frozen=True)
@@ -66,43 +73,67 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
     characters += len(chat.template_arguments_json)
     least = len(chat.messages) + characters // _MAX_CHARACTERS_PER_TOKEN
     require_fit(least, max_tokens, "at least ")
+    kinds = (part.WhichOneof("kind") for message in chat.messages for part in message.parts)
+    limits.enforce("items", sum(kind != "text" for kind in kinds), "media items", "messages")
     turns: list[tuple[str, str | list[str | MediaPart], Options]] = []
     media: list[MediaPart] = []
     for index, message in enumerate(chat.messages):
         at = f"messages[{index}]"
         if message.role not in _ROLES:
             raise invalid(f"{at}.role", f"is {message.role!r}, not one of {', '.join(_ROLES)}")
-        parts = [_part(part, f"{at}.content[{n}]") for n, part in enumerate(message.parts)]
+        parts = [_part(each, f"{at}.content[{n}]", limits) for n, each in enumerate(message.parts)]
         if parts and message.HasField("text"):
             raise invalid(at, "has both text and parts")
         extras = template_inputs.of_message(message, at)
         turns.append((_ROLES[message.role], parts or message.text, extras))
         media += [part for part in parts if isinstance(part, MediaPart)]
 
-    limits.enforce("items", len(media), "media items", "messages")
-    limits.enforce("media_bytes", sum(part.upload_bytes for part in media), "bytes of media")
-    for part in media:
-        if isinstance(part.wire, chat_pb2.SampledFrames):
-            _check_frames(part.wire, part.field, limits)
+    limits.enforce("media_bytes", upload_bytes(media), "bytes of media")
     options = template_inputs.json_object(chat.processor_options_json, "mm_processor_kwargs")
     inputs = template_inputs.of_chat(chat)
     return Conversation(turns, inputs, media, options, chat.video_pruning_rate, chat.cache_salt)
 
 
+def upload_bytes(parts: Sequence[MediaPart]) -> int:
+    return sum(file.upload_bytes for part in parts for file in part.files)
+
+
 def _characters(message: chat_pb2.ChatMessage) -> int:
     texts = [message.text, message.name, message.tool_call_id, message.reasoning_content]
-    texts += [part.text for part in message.parts]
+    texts += [part.text or part.options_json for part in message.parts]
     return sum(map(len, texts)) + sum(call.ByteSize() for call in message.tool_calls)
 
 
-def _part(part: chat_pb2.Part, field: str) -> str | MediaPart:
+def _part(part: chat_pb2.Part, field: str, limits: Limits) -> str | MediaPart:
     kind = part.WhichOneof("kind")
+    options = template_inputs.json_object(part.options_json, field)
+    if kind is None:
+        raise _unknown(field)
     if kind == "text":
+        if options:
+            raise invalid(field, "is text, so it cannot have options")
         return part.text
-    if kind is None or (kind != "frames" and not getattr(part, kind).WhichOneof("source")):
-        message = f"{field} is of a kind that this encoder does not know"
-        raise InvalidRequestError("request.unsupported", message, field)
-    return MediaPart(field, "image" if kind == "image" else "video", getattr(part, kind))
+    origin = Origin(field, "image" if kind == "image" else "video")
+    if kind != "frames":
+        return MediaPart(origin, [_file(getattr(part, kind), origin)], None, options)
+    _check_frames(frames := part.frames, field, limits)
+    files = [
+        _file(each, Origin(f"{field}.video[{number}]", "frame"))
+        for number, each in enumerate(frames.files)
+    ]
+    pixels = File(origin, frames.count * frames.height * frames.width * 3)
+    return MediaPart(origin, files or [pixels], frames, options)
+
+
+def _file(wire: chat_pb2.MediaFile, origin: Origin) -> File:
+    if not wire.WhichOneof("source"):
+        raise _unknown(origin.field)
+    return File(origin, wire.upload_bytes, wire.url if wire.HasField("url") else None)
+
+
+def _unknown(field: str) -> InvalidRequestError:
+    message = f"{field} is of a kind that this encoder does not know"
+    return InvalidRequestError("request.unsupported", message, field)
 
 
 def invalid(field: str, problem: str) -> InvalidRequestError:
@@ -123,7 +154,9 @@ def _check_frames(frames: chat_pb2.SampledFrames, field: str, limits: Limits) ->
 
 
 def _frames_problem(frames: chat_pb2.SampledFrames) -> str | None:
-    if not frames.count * frames.height * frames.width:
+    if frames.files and (frames.height or frames.width or len(frames.files) != frames.count):
+        return f"has {len(frames.files)} files, so it needs that count, and no height or width"
+    if not frames.files and not frames.count * frames.height * frames.width:
         return f"has {frames.count} frames of {frames.width}x{frames.height}"
     for name in ("fps", "duration", "total_frames"):
         if frames.HasField(name) and not 0 < getattr(frames, name) < math.inf:
@@ -145,16 +178,14 @@ def _frames_problem(frames: chat_pb2.SampledFrames) -> str | None:
     return None
 
 
-def sampled_video(frames: chat_pb2.SampledFrames, pixels: bytes | bytearray) -> SampledVideo:
-    shape = (frames.count, frames.height, frames.width, 3)
-    return SampledVideo(
-        frames=np.frombuffer(pixels, np.uint8).reshape(shape),
-        times=_times(frames),
-        indices=tuple(frames.indices) or None,
-        fps=frames.fps or None,
-        total_frames=frames.total_frames or None,
-        duration=_duration(frames),
-    )
+def _timing(frames: chat_pb2.SampledFrames) -> dict[str, Any]:
+    return {
+        "times": _times(frames),
+        "indices": tuple(frames.indices) or None,
+        "fps": frames.fps or None,
+        "total_frames": frames.total_frames or None,
+        "duration": _duration(frames),
+    }
 
 
 def _times(frames: chat_pb2.SampledFrames) -> tuple[float, ...]:

@@ -9,13 +9,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 
-from mmhandoff.adapters.interface import Encoder, PlansItems, RendersWholeChats
+from mmhandoff.adapters.interface import Encoder, PlansItems
 from mmhandoff.core import features
 from mmhandoff.core.errors import CallCancelledError, InvalidHandoffError, InvalidRequestError
 from mmhandoff.server.admission import Admission, require_features, service_info
 from mmhandoff.server.encoder.failures import naming
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, State
-from mmhandoff.server.encoder.pipeline import Pipeline
+from mmhandoff.server.encoder.pipeline import Pipeline, features_of
 from mmhandoff.server.encoder.request import read_chat
 from mmhandoff.server.encoder.scheduler import Scheduler
 from mmhandoff.server.encoder.senders import open_senders
@@ -85,7 +85,7 @@ class EncoderService:
             settings,
             backend.model,
             list(self._senders),
-            features.OF_ENCODERS if isinstance(backend, RendersWholeChats) else (),
+            features_of(backend),
             max_prompt_tokens=self._pipeline.max_tokens,
             max_pixel_bytes=settings.max_pixel_bytes,
             max_upload_bytes=settings.max_upload_bytes,
@@ -217,6 +217,6 @@ def _start_threads(
         )
     else:
         layout = ThreadPoolExecutor(1, thread_name_prefix="media")
-        whole_items = WholeItems(backend, layout, settings.max_pixel_bytes)
+        whole_items = WholeItems(backend, layout, settings.max_pixel_bytes, settings.limits)
         scheduler = Scheduler(whole_items.run_tower, 1, 1, settings.max_pixel_bytes)
     return EncoderContext(backend, whole_items, scheduler, arena, metrics), layout

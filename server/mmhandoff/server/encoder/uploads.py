@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from itertools import islice
 
-from mmhandoff.adapters.interface import Media
+from mmhandoff.adapters.interface import FrameList, Media
 from mmhandoff.core.errors import OverloadedError
 from mmhandoff.media import download
 from mmhandoff.server.encoder.failures import naming
-from mmhandoff.server.encoder.request import MediaPart, invalid, sampled_video
+from mmhandoff.server.encoder.request import File, MediaPart, invalid, upload_bytes
 from mmhandoff.server.patience import Patience
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.server.telemetry import Stopwatch
 from mmhandoff.transport.budget import Budget, Share
-from mmhandoff.v1 import chat_pb2, encoder_pb2
+from mmhandoff.v1 import encoder_pb2
 
 _MAX_DOWNLOADS = 8  # at once, for one request
 _LEAST_PROGRESS = 1 << 20  # bytes of an upload in each `media_timeout`
@@ -29,10 +30,7 @@ class Uploads:
 
     async def reserve(self, parts: Sequence[MediaPart]) -> Share:
         """Before a byte is sent."""
-        announced, seconds = (
-            sum(each.upload_bytes for each in parts),
-            self._settings.reserve_seconds,
-        )
+        announced, seconds = upload_bytes(parts), self._settings.reserve_seconds
         if (share := await self.budget.take(announced, seconds)) is None:
             error = self._no_room(f"{announced} bytes of uploads in {seconds} s")
             error.retry_after = seconds
@@ -41,23 +39,20 @@ class Uploads:
 
     async def receive(
         self, parts: Sequence[MediaPart], stream: Stream, share: Share, watch: Stopwatch
-    ) -> list[Media]:
+    ) -> list[Media | FrameList]:
         """One per part."""
-        files: list[bytes | bytearray] = [*await self._read(parts, stream)]
+        files = [file for part in parts for file in part.files]
+        contents: list[bytes | bytearray] = [*await self._read(files, stream)]
         watch.lap("upload")
-        if remote := {index: part for index, part in enumerate(parts) if part.url is not None}:
+        if remote := {index: file for index, file in enumerate(files) if file.url is not None}:
             fetched = await self._download(list(remote.values()), share)
             for index, data in zip(remote, fetched, strict=True):
-                files[index] = data
+                contents[index] = data
             watch.lap("download")
-        return [
-            Media(part.modality, sampled_video(part.wire, data))
-            if isinstance(part.wire, chat_pb2.SampledFrames)
-            else Media(part.modality, data)
-            for part, data in zip(parts, files, strict=True)
-        ]
+        in_order = iter(contents)
+        return [part.media(list(islice(in_order, len(part.files)))) for part in parts]
 
-    async def _read(self, parts: Sequence[MediaPart], stream: Stream) -> list[bytearray]:
+    async def _read(self, files: Sequence[File], stream: Stream) -> list[bytearray]:
         uploads: list[bytearray] = []
         rest, progress = memoryview(b""), 0
 
@@ -72,13 +67,13 @@ class Uploads:
 
         what = "less than 1 MiB of the upload came"
         with Patience("request.upload_stalled", what, self._settings.media_timeout) as patience:
-            for part in parts:
+            for file in files:
                 upload = bytearray()
-                while (missing := part.upload_bytes - len(upload)) > 0:
+                while (missing := file.upload_bytes - len(upload)) > 0:
                     if not rest:
                         if (data := await next_bytes()) is None:
-                            problem = f"lacks {missing} of its {part.upload_bytes} bytes"
-                            raise invalid(part.field, problem)
+                            problem = f"lacks {missing} of its {file.upload_bytes} bytes"
+                            raise invalid(file.origin.field, problem)
                         rest = memoryview(data)
                     upload += rest[:missing]
                     rest = rest[missing:]
@@ -90,7 +85,7 @@ class Uploads:
                 )
         return uploads
 
-    async def _download(self, parts: Sequence[MediaPart], share: Share) -> list[bytes]:
+    async def _download(self, files: Sequence[File], share: Share) -> list[bytes]:
         settings, places = self._settings, asyncio.Semaphore(_MAX_DOWNLOADS)
 
         def spend(num_bytes: int) -> None:
@@ -101,18 +96,18 @@ class Uploads:
                 raise self._no_room(f"{num_bytes} more bytes of a download")
             share.resize(total)
 
-        async def fetch(part: MediaPart) -> bytes:
+        async def fetch(file: File) -> bytes:
             async with places:
-                with naming(part.origin):
+                with naming(file.origin):
                     return await download(
-                        part.url or "",
+                        file.url or "",
                         settings.allow_media_host,
                         max_bytes=settings.limits.max_media_bytes - share.num_bytes,
                         timeout=settings.media_timeout,
                         spend=spend,
                     )
 
-        tasks = [asyncio.create_task(fetch(part)) for part in parts]
+        tasks = [asyncio.create_task(fetch(file)) for file in files]
         try:
             return await asyncio.gather(*tasks)
         finally:

@@ -8,11 +8,22 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 
-from mmhandoff.adapters.interface import Encoder, Media, Options, Piece, Plan
+from mmhandoff.adapters.interface import (
+    Encoder,
+    Expansion,
+    FrameList,
+    Media,
+    Options,
+    Piece,
+    Plan,
+    SampledVideo,
+)
 from mmhandoff.core.errors import InternalError
+from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.rules import items
 from mmhandoff.core.tensor import Array, TensorHandle
+from mmhandoff.media import frame_list
 from mmhandoff.server.encoder.failures import miscount
 from mmhandoff.transport.budget import Budget
 from mmhandoff.transport.threads import outlast
@@ -24,11 +35,14 @@ StoreBlock = Callable[[Array, int], None]  # with its first row
 
 
 class WholeItems:
-    def __init__(self, backend: Encoder, thread: Executor, max_pixel_bytes: int) -> None:
+    def __init__(
+        self, backend: Encoder, thread: Executor, max_pixel_bytes: int, limits: Limits
+    ) -> None:
         """`thread` also lays prompts out, as the released protocol promises."""
         self.pixels = Budget(max_pixel_bytes)
         self._backend = backend
         self._thread = thread
+        self._limits = limits
         self._one_request, self._one_item = asyncio.Lock(), asyncio.Lock()
 
     @asynccontextmanager
@@ -40,14 +54,13 @@ class WholeItems:
             yield
 
     async def plan(
-        self, media: Media, options: Options, store: StoreBlock, held: ExitStack
+        self, media: Media | FrameList, options: Options, store: StoreBlock, held: ExitStack
     ) -> Plan:
         """Its pixels count until `held` is closed."""
-        async with (
-            self._one_item
-        ):  # in the thread's own queue, a cancelled item would keep its file
+        # In the thread's own queue, a cancelled item would keep its file.
+        async with self._one_item:
             loop = asyncio.get_running_loop()
-            prepared = loop.run_in_executor(self._thread, self._backend.prepare, media, options)
+            prepared = loop.run_in_executor(self._thread, self._prepare, media, options)
             await outlast(prepared)
         expansion, blocks = prepared.result()
         grid = expansion.grid
@@ -62,6 +75,14 @@ class WholeItems:
             piece_bytes=0,
             decoder_bytes=0,
         )
+
+    def _prepare(
+        self, media: Media | FrameList, options: Options
+    ) -> tuple[Expansion, Iterator[Array]]:
+        if isinstance(media, FrameList):
+            frames = frame_list.decode_all(media.files, self._limits)
+            media = Media(media.modality, SampledVideo(frames=frames, **media.timing))
+        return self._backend.prepare(media, options)
 
     @staticmethod
     def run_tower(pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:

@@ -1,0 +1,190 @@
+"""The parts of a message, as OpenAI, vLLM, transformers and Qwen's tools write them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmhandoff.client import media
+from mmhandoff.client.fields import (
+    as_integer,
+    as_json,
+    as_list,
+    as_number,
+    as_object,
+    as_text,
+    invalid,
+    refuse_others,
+    unsupported,
+)
+from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.v1 import chat_pb2
+
+Upload = bytes | memoryview
+
+SOURCE_KEYS = ("image_url", "video_url", "image", "video", "url", "path")
+_KINDS = SOURCE_KEYS[:4]
+_IMAGE_OPTIONS = ("min_pixels", "max_pixels")
+_COUNTS = ("fps", "nframes", "num_frames")  # ways to say how many frames to take
+_VIDEO_OPTIONS = (*_IMAGE_OPTIONS, *_COUNTS, "min_frames", "max_frames", "total_pixels")
+_LOADER = "media_io_kwargs"
+_LOADER_KEYS = ("fps", "frames_indices", "total_num_frames", "duration")
+
+
+class PartReader:
+    """Reads one chat's parts, in prompt order. It reads local files, so it blocks."""
+
+    def __init__(self, local_files: bool, options: Mapping[str, Any], loader: object) -> None:
+        """The last two are the body's `mm_processor_kwargs` and `media_io_kwargs`."""
+        self.uploads: list[Upload] = []
+        self._local_files = local_files
+        self._options = dict(options)
+        self._loader = _video_loader(loader)
+
+    def read(self, entry: object, at: str) -> chat_pb2.Part:
+        if isinstance(entry, str):
+            return chat_pb2.Part(text=as_text(entry, at))
+        part = as_object(entry, at)
+        if (kind := part.get("type")) == "text":
+            refuse_others(part, ("type", "text", "cache_control"), at)
+            return chat_pb2.Part(text=as_text(part.get("text"), f"{at}.text"))
+        if kind not in _KINDS:
+            message = f"{at} has type {kind!r:.50}, which is not one of text, {', '.join(_KINDS)}"
+            raise unsupported(f"{at}.type", message)
+        if kind.startswith("image"):
+            source, options = _source_and_options(part, kind, _IMAGE_OPTIONS, at)
+            wire = chat_pb2.Part(image=self._file(source, at, f"{at}.{kind}"))
+        else:
+            source, options = _source_and_options(part, kind, (*_VIDEO_OPTIONS, "sample_fps"), at)
+            wire = self._video(source, options, at, f"{at}.{kind}")
+        wire.options_json = as_json(options, at) if options else ""
+        return wire
+
+    def finish(self, chat: chat_pb2.Chat) -> dict[str, Any]:
+        """Gives each video what the body says of its rate. The rest of the options is returned."""
+        videos = {
+            f"messages[{index}].content[{number}]": part
+            for index, message in enumerate(chat.messages)
+            for number, part in enumerate(message.parts)
+            if part.WhichOneof("kind") in ("video", "frames")
+        }
+        is_list = [bool(part.frames.files) for part in videos.values()]
+        if self._loader and not (is_list and all(is_list)):
+            raise _for_lists_only()
+        for (at, part), rate in zip(videos.items(), self._rates(is_list), strict=True):
+            if not part.frames.files:
+                own = json.loads(part.options_json or "{}")
+                if rate is not None and own.keys().isdisjoint(_COUNTS):
+                    part.options_json = as_json(own | {"fps": rate}, "mm_processor_kwargs")
+            elif not part.frames.HasField("fps"):
+                _set_times(part.frames, {"fps": rate} | self._loader, at)
+        return self._options
+
+    def _rates(self, is_list: Sequence[bool]) -> Sequence[Any]:
+        """Qwen's tools give an `fps` for each video. For a list of frames, it is their rate."""
+        given = self._options.get("fps")
+        if not isinstance(given, list | tuple):
+            return [self._options.pop("fps", None) if any(is_list) else None] * len(is_list)
+        if len(given) != len(is_list):
+            problem = f"has {len(given)} rates, but the chat has {len(is_list)} videos"
+            raise invalid("mm_processor_kwargs.fps", problem)
+        del self._options["fps"]
+        return given
+
+    def _video(self, source: object, options: dict[str, Any], at: str, field: str) -> chat_pb2.Part:
+        """A list of frames takes its rate out of `options`."""
+        if isinstance(source, str):
+            source = media.frames_in(source) or source
+        if isinstance(source, list | tuple):
+            if not source:
+                raise invalid(field, "is a list with no frames")
+            fields = (f"{field}[{number}]" for number in range(len(source)))
+            files = [self._file(each, own, own) for each, own in zip(source, fields, strict=True)]
+            frames = chat_pb2.SampledFrames(count=len(files), files=files)
+            rates = [options.pop(name) for name in ("sample_fps", "fps") if name in options]
+            if rates and rates[0] != rates[-1]:
+                raise invalid(f"{at}.fps", "differs from sample_fps; give one of them")
+            if rates:
+                _set_times(frames, {"fps": rates[0]}, at)
+            return chat_pb2.Part(frames=frames)
+        if "sample_fps" in options:
+            raise unsupported(at, f"{at} has the key 'sample_fps', which is for a list of frames")
+        if isinstance(source, media.Frames):
+            frames, pixels = media.describe_frames(source, at)
+            self.uploads.append(pixels)
+            return chat_pb2.Part(frames=frames)
+        return chat_pb2.Part(video=self._file(source, at, field))
+
+    def _file(self, source: object, at: str, field: str) -> chat_pb2.MediaFile:
+        if isinstance(source, str | os.PathLike):
+            source = media.resolve(os.fspath(source), at, self._local_files)
+        elif media.is_pil_image(source):
+            source = media.file_of(source, at)
+        if isinstance(source, str):
+            return chat_pb2.MediaFile(url=as_text(source, at))
+        if not isinstance(source, bytes | bytearray | memoryview):
+            raise invalid(field, "must be a URL, a path, bytes or a PIL image")
+        self.uploads.append(data := bytes(source))
+        return chat_pb2.MediaFile(upload_bytes=len(data))
+
+
+def _source_and_options(
+    part: dict[str, Any], kind: str, options: Sequence[str], at: str
+) -> tuple[object, dict[str, Any]]:
+    given = [key for key in (kind, "url", "path", "base64") if key in part]
+    if not given:
+        raise invalid(f"{at}.{kind}", "is missing")
+    if len(given) > 1:
+        raise invalid(at, f"has both {given[0]!r} and {given[1]!r}; give one of them")
+    refuse_others(part, ("type", "cache_control", *given, *options), at)
+    source = part[key := given[0]]
+    if key == "base64" and not as_text(source, f"{at}.{key}").lstrip().startswith("data:"):
+        source = f"data:;base64,{source}"
+    elif isinstance(source, Mapping):
+        refuse_others(source, ("url", "detail"), f"{at}.{key}")
+        source = source.get("url")
+    return source, {name: part[name] for name in options if name in part}
+
+
+def _video_loader(value: object) -> dict[str, Any]:
+    """vLLM's settings for its decoders, of which only the times of a list of frames apply."""
+    loaders = as_object(value, _LOADER)
+    video = as_object(loaders.pop("video", {}), f"{_LOADER}.video")
+    if video.get("do_sample_frames") is False:
+        del video["do_sample_frames"]
+    if any(loaders.values()) or video.keys() - _LOADER_KEYS:
+        raise _for_lists_only()
+    return video
+
+
+def _for_lists_only() -> InvalidRequestError:
+    return unsupported(
+        _LOADER,
+        f"{_LOADER} may give only the {', '.join(_LOADER_KEYS)} of videos that are lists of "
+        "frames; for any other video, give mm_processor_kwargs",
+    )
+
+
+def _set_times(frames: chat_pb2.SampledFrames, given: Mapping[str, Any], at: str) -> None:
+    """`given` has vLLM's names. Without indices, the frames are the whole video."""
+    if given["fps"] is None:
+        message = (
+            f"{at} is a list of frames, and a frame rate is never assumed; give fps on the part, "
+            f"in mm_processor_kwargs or in {_LOADER}.video"
+        )
+        raise InvalidRequestError("frames.times_missing", message, at)
+    frames.fps = as_number(given["fps"], f"{at}.fps")
+    field = f"{_LOADER}.video.frames_indices"
+    if "frames_indices" in given:
+        indices = as_list(given["frames_indices"], field)
+        frames.indices.extend(as_integer(each, field, 0, 2**63) for each in indices)
+    else:
+        frames.indices.extend(range(frames.count))
+        frames.total_frames = frames.count
+    if "total_num_frames" in given:
+        field = f"{_LOADER}.video.total_num_frames"
+        frames.total_frames = as_integer(given["total_num_frames"], field, 1, 2**63)
+    if "duration" in given:
+        frames.duration = as_number(given["duration"], f"{_LOADER}.video.duration")
