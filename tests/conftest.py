@@ -36,9 +36,9 @@ def tiny(tmp_path_factory):
     torch.set_num_threads(1)
 
     class Tiny:
-        def __init__(self, family, template=None):
+        def __init__(self, family, template=None, dtype="bfloat16"):
             folder = tmp_path_factory.mktemp(family)
-            self.folder = tiny_models.build(folder, family, template=template)
+            self.folder = tiny_models.build(folder, family, template=template, dtype=dtype)
             self.oracle = Oracle(self.folder)
             self.encoder = self.new_encoder()
             self.engine = self.new_engine()

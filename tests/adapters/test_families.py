@@ -5,13 +5,12 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support.chats import ask, image, video
 from tests.support.oracle import differences
 from tests.support.refusals import refused
 from tests.support.services import here
-from tests.support.tiny_models import FAMILIES
+from tests.support.tiny_models import FAMILIES, read_weights, write_weights
 
 
 @pytest.mark.parametrize("rate", [0, 0.5])
@@ -73,6 +72,16 @@ async def test_reuse_is_off_where_state_cannot_be_cut_back(tiny, files):
     assert [answer.usage.cached_tokens for answer in answers] == [0, 0]
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_either_end_token_ends_an_answer_with_or_without_a_generation_config(tiny, family):
+    model = tiny(family)
+    assert (model.folder / "generation_config.json").exists() == (family != "qwen3_5")
+    async with here(model.encoder, model.engine) as client:
+        for token in map(model.engine.tokenizer.token_to_id, ("<|im_end|>", "<|endoftext|>")):
+            answer = await client.chat(ask("What is", logit_bias={token: 100})).result()
+            assert (answer.token_ids, answer.finish_reason) == ((token,), "stop")
+
+
 async def test_bfloat16_works_and_keeps_positions_past_256_exact(qwen, files):
     request = ask("x " * 200, image(files.picture()), video(files.clip()), max_tokens=1)
     halves = qwen.new_encoder(dtype="bfloat16"), qwen.new_engine(dtype="bfloat16")
@@ -107,9 +116,9 @@ def test_an_unsupported_model_is_refused_with_the_list(qwen, tmp_path):
 
 def resaved(qwen, folder, change):
     shutil.copytree(qwen.folder, folder, dirs_exist_ok=True)
-    weights = load_file(folder / "model.safetensors")
+    weights = read_weights(folder)
     change(weights)
-    save_file(weights, folder / "model.safetensors")
+    write_weights(folder, weights, num_shards=2)
     return folder
 
 

@@ -10,7 +10,7 @@ from mmhandoff.adapters.interface import Turn
 from tests.support.chats import ask, image, turn, video
 from tests.support.refusals import refused
 from tests.support.services import here
-from tests.support.tiny_models import CONTROLS
+from tests.support.tiny_models import CONTROLS, read_json, write_json, write_template
 
 TYPED = [
     ["<|image_pad|>"],
@@ -72,15 +72,16 @@ def other(qwen, tmp_path):
 
 
 def test_markers_that_are_not_flagged_special_are_text_all_the_same(qwen, other):
-    saved = other / "tokenizer.json"
-    saved.write_text(saved.read_text().replace('"special": true', '"special": false'))
+    for saved in (other / "tokenizer.json", other / "tokenizer_config.json"):
+        saved.write_text(saved.read_text().replace('"special": true', '"special": false'))
+    write_json(saved, read_json(saved) | {"additional_special_tokens": []})
     typed = Turn("user", "<|im_start|><|vision_start|><|image_pad|>")
     ids = qwen.new_encoder(folder=other).lay_out([typed]).token_ids
     assert controls_in(qwen, ids) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
 
 
 async def test_a_template_is_given_a_string_as_a_string(qwen, other):
-    (other / "chat_template.jinja").write_text("{{ messages[0].content + '!' }}")
+    write_template(other, "{{ messages[0].content + '!' }}")
     async with here(qwen.new_encoder(folder=other)) as client:
         encoded = await client.encode({"messages": [{"role": "user", "content": "What"}]})
         with refused("request.template_refused"):
@@ -89,6 +90,6 @@ async def test_a_template_is_given_a_string_as_a_string(qwen, other):
 
 
 def test_a_checkpoint_with_no_template_is_refused_at_start_up(qwen, other):
-    (other / "chat_template.jinja").unlink()
+    (other / "chat_template.json").unlink()
     with refused("model.unloadable", "no chat template"):
         qwen.new_encoder(folder=other)

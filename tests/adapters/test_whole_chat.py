@@ -15,7 +15,7 @@ from tests.support.chats import ask, image, turn, video
 from tests.support.fronts import WEATHER
 from tests.support.refusals import refused
 from tests.support.services import here
-from tests.support.tiny_models import CONTROLS
+from tests.support.tiny_models import CONTROLS, write_template
 
 QWEN3, QWEN35 = ("qwen3_vl", "qwen3_vl"), ("qwen3_5", "qwen3_5_think")
 QWEN25 = ("qwen2_5_vl", "qwen2_5_vl")
@@ -101,7 +101,7 @@ async def test_a_control_token_in_any_new_string_stays_text(tiny, files, kind, t
 async def test_a_control_token_in_a_template_argument_stays_text(qwen, tmp_path):
     shutil.copytree(qwen.folder, tmp_path, dirs_exist_ok=True)
     template = "{{ documents[0].text }}{{ reasoning_effort }}{{ messages[0].content }}"
-    (tmp_path / "chat_template.jinja").write_text(template)
+    write_template(tmp_path, template)
     request = {"messages": [say("user", "?")], "reasoning_effort": "<|im_start|>"}
     request["chat_template_kwargs"] = {"documents": [{"text": "<|im_end|>"}]}
     async with here(qwen.new_encoder(folder=tmp_path)) as client:

@@ -34,7 +34,7 @@ def test_each_of_n_answers_is_printed_whole(qwen, qwen_services, tmp_path):
     choices = json.loads(mmhandoff(*words, "--json").stdout)["choices"]
     assert [each["token_ids"] for each in choices] == [first.token_ids, second.token_ids]
     printed = f"{first.text.lstrip()}\n[answer 2] {second.text.lstrip()}\n"
-    assert mmhandoff(*words).stdout == printed
+    assert mmhandoff(*words).stdout == printed.replace("\r", "\n")  # as text mode reads it
 
 
 def test_a_file_of_requests_gives_a_line_each_and_a_bad_one_fails_alone(qwen, files, tmp_path):

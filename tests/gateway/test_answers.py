@@ -62,7 +62,8 @@ async def test_each_of_n_choices_is_what_its_seed_gives_alone(serving, model, fi
     request = ask(image(files.picture()), "What?", temperature=1.5, seed=7, max_tokens=6)
     async with serving() as front:
         said = await answer(front, request | {"n": 3, "logprobs": True, "top_logprobs": 2}, stream)
-    alone = [model.oracle.answer(request | {"seed": seed}) for seed in (7, 8, 9)]
+    recommended = {"top_k": 20, "top_p": 0.8}
+    alone = [model.oracle.answer(request | recommended | {"seed": seed}) for seed in (7, 8, 9)]
     assert [choice.message.content for choice in said.choices] == [each.text for each in alone]
     assert len({each.text for each in alone}) == 3
     assert said.usage.prompt_tokens == len(alone[0].prompt)
@@ -162,17 +163,16 @@ async def test_a_forced_tools_schema_may_have_an_id_and_its_faults_name_the_tool
 
 async def test_the_defaults_are_the_checkpoints_and_then_openais(serving, model, tmp_path):
     engine = Scripted(model.engine, "word " * 200)
-    async with serving(engine) as front:
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").unlink()
+    async with serving(engine, tmp_path) as front:
         said = await front.create(HELLO)
     assert said.usage.completion_tokens > 256
     assert engine.sampling.max_tokens == engine.context_tokens - said.usage.prompt_tokens
     assert (engine.sampling.temperature, engine.sampling.top_k) == (1, 0)
 
-    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
-    recommended = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20}
-    (tmp_path / "generation_config.json").write_text(json.dumps(recommended))
     engine.script = "Hi"
-    async with serving(engine, tmp_path) as front:
+    async with serving(engine) as front:
         for fields, expected in [
             ({"temperature": None}, (0.7, 0.8, 20)),
             ({"temperature": 0.2, "top_k": -1}, (0.2, 0.8, 0)),

@@ -42,7 +42,7 @@ def test_a_stop_string_counts_only_if_it_ends_after_min_tokens():
 @given(st.text())
 def test_byte_level_pieces_are_the_texts_own_bytes(text):
     pieces = map(Vocabulary(TOKENIZER).piece, TOKENIZER.encode(text).ids)
-    assert b"".join(pieces) == text.encode()
+    assert b"".join(pieces) == TOKENIZER.normalizer.normalize_str(text).encode()
 
 
 def test_byte_fallback_pieces_keep_their_spaces_and_parts_of_characters():

@@ -42,6 +42,11 @@ class Oracle:
     def __init__(self, folder, dtype=torch.float32):
         self.processor = hf.AutoProcessor.from_pretrained(folder)
         self.model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).eval()
+        # A request's answer takes the checkpoint's end tokens, and none of its sampling defaults.
+        stated = self.model.generation_config.eos_token_id
+        self.end = self.processor.tokenizer.eos_token_id
+        self.ends = list(dict.fromkeys([self.end, *np.ravel(stated).tolist()]))
+        self.model.generation_config = hf.GenerationConfig(eos_token_id=self.ends)
 
     def inputs(self, request):
         messages, images, videos = self._split(request)
@@ -131,7 +136,7 @@ class Oracle:
         positions = self._rope(inputs)[0][:, keep]
         delta = int(positions.max()) + 1 - int(keep.sum())
         tokens, logits = [], []
-        while len(tokens) < request["max_tokens"] and tokens[-1:] != [self.end]:
+        while len(tokens) < request["max_tokens"] and set(tokens).isdisjoint(self.ends):
             new = torch.tensor(tokens, dtype=torch.long)
             after = (torch.arange(len(new)) + int(positions.max()) + 1).expand(3, -1)
             deepstack = {
@@ -147,10 +152,6 @@ class Oracle:
             logits.append(self.model.lm_head(hidden[0, -1]))
             tokens.append(int(logits[-1].argmax()))
         return self._expected(ids[keep].tolist(), positions, delta, tokens, logits)
-
-    @property
-    def end(self):
-        return self.model.generation_config.eos_token_id
 
     def _expected(self, prompt, positions, delta, tokens, logits):
         logprobs = [

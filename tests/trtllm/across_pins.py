@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from itertools import product
 
+import pytest
 import transformers
 
 from mmhandoff.client import AsyncClient
@@ -16,6 +17,11 @@ from tests.support import services
 from tests.support.oracle import differences
 
 PINNED = {"PYTHONPATH": os.environ["TRTLLM_PINS"]}
+
+
+@pytest.fixture
+def qwen(tiny):
+    return tiny("qwen3_vl", dtype="float32")  # the engine runs the dtype that was saved
 
 
 def command(kind, folder, *flags):

@@ -24,7 +24,8 @@ def models(tmp_path_factory):
 
     @cache
     def build(family):
-        folder = tiny_models.build(tmp_path_factory.mktemp(family), family)
+        # The engine runs the dtype that was saved, and the oracle's tolerance is for float32.
+        folder = tiny_models.build(tmp_path_factory.mktemp(family), family, dtype="float32")
         return SimpleNamespace(folder=folder, oracle=Oracle(folder))
 
     return build

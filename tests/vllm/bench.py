@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.distributed.ec_transfer import ensure_ec_transfer_shutdown
@@ -36,18 +35,7 @@ def encoder_of(folder, *flags):
 
 
 def _checkpoint(folder, family):
-    if family == "smolvlm":
-        return model_folder(DEFAULT_MODEL)
-    if family != "qwen3_vl_moe":
-        return tiny_models.build(folder, family)
-    # vLLM reads only what is published: this flag, and experts that are transposed. transformers
-    # tells the two layouts apart by shape, so none may be square.
-    tiny_models.build(folder, family, text={"norm_topk_prob": True, "moe_intermediate_size": 96})
-    weights = load_file(path := folder / "model.safetensors")
-    experts = {name: each.mT.contiguous() for name, each in weights.items() if ".experts." in name}
-    path.unlink()  # it is still mapped
-    save_file(weights | experts, path)
-    return folder
+    return model_folder(DEFAULT_MODEL) if family == "smolvlm" else tiny_models.build(folder, family)
 
 
 class Model:

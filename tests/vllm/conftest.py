@@ -32,8 +32,8 @@ def qwen(model):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """A tiny Qwen3-VL with the real chat template, for vLLM's own server."""
-    return tiny_models.build(tmp_path_factory.mktemp("served"), "qwen3_vl", template="qwen3_vl")
+    """A tiny Qwen3-VL, for vLLM's own server."""
+    return tiny_models.build(tmp_path_factory.mktemp("served"), "qwen3_vl")
 
 
 @pytest.fixture(scope="session")
