@@ -30,19 +30,15 @@ def describe(
     mrope = None
     if identity.position_scheme == "mrope":
         mrope = _mrope(model, ids, expansions, _pads(checkpoint, prompt, expansions))
-    items = items_of(checkpoint, prompt, expansions, mrope)
+    items = items_of(checkpoint, prompt, expansions)
     handoff = Handoff(model=identity, token_ids=tuple(ids.tolist()), items=items, mrope=mrope)
     # The model's own code knows only even steps.
     return with_implied_positions(handoff) if any(e.time_offsets for e in expansions) else handoff
 
 
 def items_of(
-    checkpoint: Checkpoint,
-    prompt: Prompt,
-    expansions: Sequence[Expansion],
-    mrope: Mrope | None = None,
+    checkpoint: Checkpoint, prompt: Prompt, expansions: Sequence[Expansion]
 ) -> tuple[Item, ...]:
-    """`mrope` is needed only where a video's times are on the time axis."""
     identity, pads = checkpoint.identity, _pads(checkpoint, prompt, expansions)
     return tuple(
         Item(
@@ -52,7 +48,7 @@ def items_of(
             runs=_runs(own_pads),
             rows=TensorHandle(identity.dtype, (len(own_pads), identity.row_width)),
             special_token_offsets=tuple(np.setdiff1d(controls, own_pads).tolist()),
-            groups=_groups(checkpoint, expansion, prompt.token_ids, own_pads, mrope),
+            groups=_groups(checkpoint, expansion, prompt.token_ids, own_pads),
             seconds_per_step=expansion.seconds_per_step,
         )
         for expansion, controls, own_pads in zip(expansions, prompt.controls, pads, strict=True)
@@ -94,23 +90,31 @@ def _runs(pads: Indices) -> tuple[Span, ...]:
 
 
 def _groups(
-    checkpoint: Checkpoint, expansion: Expansion, ids: Indices, pads: Indices, mrope: Mrope | None
+    checkpoint: Checkpoint, expansion: Expansion, ids: Indices, pads: Indices
 ) -> tuple[FrameGroup, ...]:
     prompt_format, timestamps = checkpoint.identity.format, checkpoint.family.timestamps
     cells = expansion.grid.cells_per_step(prompt_format.spatial_merge_size)
-    groups = []
+    groups, time_offsets = [], _time_offsets(checkpoint, expansion)
     for step, seconds in enumerate(expansion.timestamps):
-        first_pad, text, time_offset = int(pads[step * cells]), None, 0
+        text = None
         if timestamps:
-            stop = first_pad - len(prompt_format.group_start_ids)
+            stop = int(pads[step * cells]) - len(prompt_format.group_start_ids)
             text = _tokens_spelling(checkpoint.tokenizer, timestamps.spell(seconds), ids, stop)
-        elif expansion.time_offsets:
-            time_offset = expansion.time_offsets[step]
-        elif mrope:
-            time_axis = mrope.positions.array()[0]
-            time_offset = int(time_axis[first_pad] - time_axis[pads[0]])
-        groups.append(FrameGroup(seconds, Span(step * cells, cells), text, time_offset))
+        groups.append(FrameGroup(seconds, Span(step * cells, cells), text, time_offsets[step]))
     return tuple(groups)
+
+
+def _time_offsets(checkpoint: Checkpoint, expansion: Expansion) -> Sequence[int]:
+    """From the video's times and never from the model's positions, which they are to check."""
+    steps = range(len(expansion.timestamps))
+    if checkpoint.family.timestamps:
+        return [0] * len(steps)
+    if expansion.seconds_per_step is None:
+        return expansion.time_offsets or steps
+    # In float32, as the model works, since that decides which side of a whole number each falls.
+    rate = np.float32(checkpoint.config.vision_config.tokens_per_second)
+    interval = rate * np.float32(expansion.seconds_per_step)
+    return [int(np.float32(step) * interval) for step in steps]
 
 
 def _tokens_spelling(tokenizer: Any, text: str, ids: Indices, stop: int) -> Span:
