@@ -22,6 +22,7 @@ from mmhandoff.adapters.interface import (
 )
 from mmhandoff.adapters.models import layout, options
 from mmhandoff.adapters.models.prompt import PromptWriter
+from mmhandoff.adapters.transformers.device import watching
 from mmhandoff.adapters.transformers.planner import Planner
 from mmhandoff.adapters.transformers.threads import one_core
 from mmhandoff.adapters.transformers.towers import TOWERS, write_rows
@@ -59,8 +60,9 @@ class TransformersEncoder:
 
     @torch.inference_mode()
     def run_tower(self, pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
-        levels = self._tower(self._model, pieces)
-        return write_rows(levels, [self._num_rows(piece) for piece in pieces], into)
+        with watching(self._model.device):
+            levels = self._tower(self._model, pieces)
+            return write_rows(levels, [self._num_rows(piece) for piece in pieces], into)
 
     def prepare(self, media: Media, given: Options) -> tuple[Expansion, Iterator[Array]]:
         try:

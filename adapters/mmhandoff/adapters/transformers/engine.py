@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from mmhandoff.adapters.interface import Backend, DeviceRowSource, RowSource, Step
+from mmhandoff.adapters.transformers.device import watching
 from mmhandoff.adapters.transformers.grammar import Grammar, index_tokens
 from mmhandoff.adapters.transformers.language import Cache, Inputs, LanguageModel
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
@@ -35,6 +36,7 @@ class TransformersEngine:
         self.model = checkpoint.identity
         self.context_tokens = checkpoint.context_tokens
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
+        self._device = model.device
         self._language = LanguageModel(checkpoint, model)
         self.prefix_reuse = backend.prefix_cache_bytes > 0 and self._language.can_cut_back
         self._prefixes = PrefixCache(backend.prefix_cache_bytes)
@@ -87,7 +89,7 @@ class TransformersEngine:
             await source.copy_to(window, rows.data_ptr())
             return await self._run(self._language.place, window, rows)
         lent = await source.read(window)
-        placing = self._thread.submit(torch.inference_mode()(self._language.place), window, lent)
+        placing = self._thread.submit(self._infer, self._language.place, window, lent)
         inputs = await finish_or_drop(placing)
         source.verify()
         return inputs
@@ -98,5 +100,8 @@ class TransformersEngine:
         return keys, self._language.new_cache(states), states[0].shape[-2] if states else 0
 
     async def _run(self, work: Callable[..., T], *args: Any) -> T:
-        inference: Callable[..., T] = torch.inference_mode()(work)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, inference, *args)
+        return await asyncio.wrap_future(self._thread.submit(self._infer, work, *args))
+
+    def _infer(self, work: Callable[..., T], *args: Any) -> T:
+        with torch.inference_mode(), watching(self._device):
+            return work(*args)
