@@ -92,16 +92,16 @@ async def generate(
         raise errors.InvalidRequestError("engine.refused", f"vLLM: {error}") from None
 
 
-async def ask_workers(llm: Any, target: Target, params: Any, method: str) -> Any:
-    """The first answer that a worker has about a request's fetch, or None."""
+async def fetch_costs(llm: Any, target: Target, params: Any) -> list[Any]:
+    """One for each worker that has fetched the request's rows, and can be asked."""
     ticket = _ticket(target, params)
-    return ticket and await _first_answer(llm, method, ticket)
+    return await _answers(llm, "mmhandoff_cost", ticket) if ticket else []
 
 
 async def fetch_failure(llm: Any, ticket: str) -> errors.MMHandoffError | None:
-    if not (found := await _first_answer(llm, "mmhandoff_failure", ticket)):
+    if not (found := await _answers(llm, "mmhandoff_failure", ticket)):
         return None
-    kind, *details = found
+    kind, *details = found[0]
     error: errors.MMHandoffError = getattr(errors, kind)(*details)
     return error
 
@@ -112,8 +112,8 @@ def _ticket(target: Target, params: Any) -> str | None:
     return order["ticket"] if order and target.has_worker_extension else None
 
 
-async def _first_answer(llm: Any, method: str, ticket: str) -> Any:
-    return next(filter(None, await llm.collective_rpc(method, args=(ticket,))), None)
+async def _answers(llm: Any, method: str, ticket: str) -> list[Any]:
+    return list(filter(None, await llm.collective_rpc(method, args=(ticket,))))
 
 
 async def _cause(llm: Any, target: Target, params: Any) -> errors.MMHandoffError:

@@ -92,7 +92,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._arrived: dict[int, dict[str, Array]] = {}
         self._has_just_reported = False
         self.failures: deque[tuple[object, list[str]]] = deque(maxlen=_REMEMBERED)
-        self.waits: deque[tuple[object, Mapping[str, float]]] = deque(maxlen=_REMEMBERED)
+        self.costs: deque[tuple[object, Mapping[str, Any]]] = deque(maxlen=_REMEMBERED)
         if role == base.ECConnectorRole.WORKER:
             self._fetcher = Fetcher(settings.intake)
 
@@ -207,8 +207,8 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         for serial in [each for each in self._unreported if self._holdings[each].fetched.done()]:
             ticket = self._unreported.pop(serial)
             try:
-                self._arrived[serial], waits, _ = self._holdings[serial].fetched.result()
-                self.waits.append((ticket, waits))
+                self._arrived[serial], waits, num_bytes, _ = self._holdings[serial].fetched.result()
+                self.costs.append((ticket, {"waits": waits, "bytes": num_bytes}))
                 entries.append((serial, list(self._arrived[serial])))
             except MMHandoffError as error:
                 _log.warning("a request's rows could not be fetched: %s", error.rule)
@@ -235,6 +235,6 @@ class WorkerExtension:
         """The class name, rule, message and field of the error that ended a fetch."""
         return next((details for own, details in get_ec_transfer().failures if own == ticket), None)
 
-    def mmhandoff_waits(self, ticket: str) -> Mapping[str, float]:
-        """How long a fetch waited for the vision tower, and for the transfer."""
-        return next((waits for own, waits in get_ec_transfer().waits if own == ticket), {})
+    def mmhandoff_cost(self, ticket: str) -> Mapping[str, Any] | None:
+        """The bytes of a fetch, and how long it waited for the vision tower and the transfer."""
+        return next((cost for own, cost in get_ec_transfer().costs if own == ticket), None)

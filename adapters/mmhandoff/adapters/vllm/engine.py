@@ -27,7 +27,7 @@ from mmhandoff.core.tensor import Lease
 from mmhandoff.transport.intake import IntakeSettings
 from mmhandoff.transport.threads import run_to_end
 
-_ASKING_SECONDS = 1.0  # the longest that an answer's end waits for the workers' timings
+_ASKING_SECONDS = 10.0  # the longest that an answer's end waits to learn what its fetch cost
 _NOT_COMPILED = "Invalid structured outputs:"  # of a schema that had passed vLLM's first check
 
 # If the operator has set the first variable of a group, none of that group is set here.
@@ -88,7 +88,7 @@ class VllmEngine:
             asking = None
             async for output in outputs:
                 if asking is None:  # beside the answer, so that only its last token waits
-                    asking = asyncio.create_task(self._credit_waits(rows, params))
+                    asking = asyncio.create_task(self._credit(checked, rows, params))
                     at_end.push_async_callback(asyncio.wait, [asking], timeout=_ASKING_SECONDS)
                 for step in steps(output, sampling.top_logprobs):
                     yield step
@@ -103,7 +103,7 @@ class VllmEngine:
         outputs = calls.generate(
             self._llm, self._target, prompt, params, uuid.uuid4().hex, reasoning_ended=True
         )
-        needs_rows = self._target.has_connector and bool(checked.handoff.leases)
+        needs_rows = self._fetches_in_workers(checked)
         try:
             async with aclosing(outputs):
                 async for output in outputs:
@@ -120,21 +120,28 @@ class VllmEngine:
                 raise bad_schema("no token could continue the answer; see vLLM's log") from None
             raise
 
-    async def _credit_waits(self, rows: RowSource, params: Any) -> None:
+    async def _credit(self, checked: CheckedHandoff, rows: RowSource, params: Any) -> None:
+        """What the workers say that they fetched. It is called at the first token."""
+        if not self._fetches_in_workers(checked):
+            return
         with suppress(Exception):  # the answer itself reports an engine that has died
-            waits = await calls.ask_workers(self._llm, self._target, params, "mmhandoff_waits")
-            if waits and isinstance(rows, TimedRowSource):
-                rows.credit_waits(waits)
+            costs = await calls.fetch_costs(self._llm, self._target, params)
+            # Where they cannot be asked, the token shows that one of them has had every row.
+            leased = (i.rows for i in checked.handoff.items if isinstance(i.rows.source, Lease))
+            counts = [cost["bytes"] for cost in costs] or [each.num_bytes for each in leased]
+            rows.credit(sum(counts), "vllm_worker")
+            if costs and isinstance(rows, TimedRowSource):
+                rows.credit_waits(costs[0]["waits"])
+
+    def _fetches_in_workers(self, checked: CheckedHandoff) -> bool:
+        return self._target.has_connector and bool(checked.handoff.leases)
 
     async def _render(
         self, checked: CheckedHandoff, rows: RowSource, params: Any
     ) -> tuple[Any, Any]:
         from mmhandoff.adapters.vllm.inputs import engine_input
 
-        if self._target.has_connector and checked.handoff.leases:
-            for item in checked.handoff.items:
-                if isinstance(item.rows.source, Lease):
-                    rows.credit(item.rows.num_bytes, "vllm_worker")
+        if self._fetches_in_workers(checked):
             return await asyncio.to_thread(calls.render_checked, checked, self._target, params)
         params = await asyncio.to_thread(calls.within_positions, checked, self._target, params)
         lent = await rows.read(checked.window(0, checked.num_tokens))

@@ -38,7 +38,8 @@ NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_de
 
 class Fetched(NamedTuple):
     rows: dict[str, Array]  # by identifier
-    waits: Mapping[str, float]  # as a reader counts them
+    waits: Mapping[str, float]  # these two as a reader counts them
+    num_bytes: int
     leases: Sequence[Lease]
 
 
@@ -126,7 +127,8 @@ class Fetcher:
             else:
                 await run_to_end(copy)
             reader.verify()
-        return Fetched(dict(zip(names, copies, strict=True)), reader.waits, checked.handoff.leases)
+        rows = dict(zip(names, copies, strict=True))
+        return Fetched(rows, reader.waits, reader.fetched_bytes.total(), checked.handoff.leases)
 
 
 def _read_order(envelope: Mapping[str, Any]) -> tuple[CheckedHandoff, list[str]]:
