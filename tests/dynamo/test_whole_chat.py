@@ -40,6 +40,10 @@ async def test_a_tool_round_trip_has_the_prompt_that_transformers_renders(front,
     await front.check_tool_round_trip(files, model.oracle)
 
 
+async def test_a_list_of_frames_is_a_video(front, model, files):
+    await front.check_list_of_frames(files, model.oracle)
+
+
 async def test_an_answer_obeys_a_schema(front, files):
     await front.check_schema(files)
 

@@ -53,6 +53,10 @@ async def test_a_tool_round_trip_has_transformers_prompt(deployed, files):
     await deployed.front.check_tool_round_trip(files, deployed.oracle)
 
 
+async def test_a_list_of_frames_is_a_video(deployed, files):
+    await deployed.front.check_list_of_frames(files, deployed.oracle)
+
+
 async def test_output_obeys_a_schema(deployed, files):
     await deployed.front.check_schema(files)
 

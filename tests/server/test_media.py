@@ -233,7 +233,7 @@ async def test_the_content_key_covers_all_that_changes_the_rows_and_nothing_else
         ({"num_frame": 4}, "options.unsupported", "did you mean 'num_frames'"),
         ({"do_image_splitting": False}, "options.unsupported", "do_image_splitting"),
         ({"merge_size": 1}, "options.unsupported", "merge_size"),
-        ({"max_pixels": 4096}, "options.unsupported", "max_pixels"),
+        ({"total_pixels": 4096}, "options.unsupported", "total_pixels"),
         ({"images_kwargs": {"fps": 1}}, "options.unsupported", "fps"),
         ({"fps": "2"}, "options.invalid", "fps"),
         ({"fps": 1, "do_sample_frames": False}, "options.invalid", "no effect"),

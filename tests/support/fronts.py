@@ -2,15 +2,18 @@
 
 import asyncio
 import base64
+import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import jsonschema
 import numpy as np
 import openai
+import pytest
 
-from tests.support.chats import ask, image, turn
+from tests.support.chats import ask, image, turn, video
 from tests.support.oracle import TOLERANCE
 
 # Every value is from a short list, so that a random model comes to the end.
@@ -51,12 +54,12 @@ class Front:
             model=self.model, messages=messages, extra_body=body, **options
         )
 
-    async def differences(self, request, oracle):
-        """The names of what differs from the greedy answer of one process."""
+    async def differences(self, request, oracle, like=None):
+        """The names of what differs from the greedy answer of one process, to this or to `like`."""
         asked = request | {"temperature": 0}
         if self.reports_ids:
             asked["return_token_ids"] = True
-        answer, expected = await self.create(asked, logprobs=True), oracle.answer(request)
+        answer, expected = await self.create(asked, logprobs=True), oracle.answer(like or request)
         [choice] = answer.choices
         tokens = choice.logprobs.content
         token_ids = choice.token_ids if self.reports_ids else [each.token_id for each in tokens]
@@ -83,6 +86,22 @@ class Front:
         result = turn("tool", "Snow, as in", image(files.picture(1))) | {"tool_call_id": call.id}
         request["messages"] += [message.model_dump(), result]
         assert await self.differences(request, oracle) == []
+
+    async def check_list_of_frames(self, files, oracle):
+        """As vLLM's clients send one, but without loss, so that it equals the file."""
+        chosen = [0, 6, 12, 17, 23, 29]
+        with av.open(files.clip()) as clip:
+            frames = [frame.to_image() for frame in clip.decode(video=0)]
+        texts = []
+        for index in chosen:
+            frames[index].save(file := io.BytesIO(), "PNG")
+            texts.append(base64.b64encode(file.getvalue()).decode())
+        request = ask(video("data:video/jpeg;base64," + ",".join(texts)))
+        with pytest.raises(openai.BadRequestError, match="frame rate is never assumed"):
+            await self.create(request)
+        times = {"fps": 10, "frames_indices": chosen, "total_num_frames": 30}
+        request["media_io_kwargs"] = {"video": times}
+        assert await self.differences(request, oracle, like=ask(video(files.clip()))) == []
 
     async def check_schema(self, files):
         form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}

@@ -204,6 +204,16 @@ async def test_a_prompt_is_counted_even_if_it_could_not_be_answered(front, oracl
     assert counted["tokens"] == oracle.answer(request).prompt
 
 
+async def test_a_list_of_frames_is_a_video(front, oracle, files):
+    await front.check_list_of_frames(files, oracle)
+
+
+async def test_a_part_has_options_of_its_own(front, oracle, files):
+    clip = video(files.clip())
+    like = ask(clip, mm_processor_kwargs={"fps": 4})
+    assert await front.differences(ask(clip | {"fps": 4}), oracle, like) == []
+
+
 async def test_max_pixels_also_bounds_a_video_as_in_vllm(front, oracle, files):
     size = {"size": {"shortest_edge": 1024, "longest_edge": 8192}}
     for media in ([video(files.clip())], [video(files.clip()), image(files.picture(0, 192, 96))]):
@@ -301,7 +311,7 @@ async def test_a_part_is_refused_by_name(front, host, files, picture):
         ([{"type": "image_embeds", "image_embeds": "AAAA"}], "image_embeds"),
         ([{"type": "audio_url", "audio_url": {"url": picture}}], "audio_url"),
         ([{"type": "image_url", "image_url": None, "uuid": "seen"}], "uuid"),
-        ([image(picture) | {"max_pixels": 1024}], "max_pixels"),
+        ([image(picture) | {"resized_height": 64}], "resized_height"),
         ([image(files.picture())], "media.local_file"),
         ([image(files.picture().as_uri())], "media.local_file"),
         ([{"image_url": files.picture().as_uri()}], "media.local_file"),

@@ -29,7 +29,6 @@ _NOT_MEDIA = (*TEXT_PART_TYPES, "tool_reference", "prompt_embeds")
 _IGNORED_KEYS = ("type", "uuid", "detail")
 # It holds an item's place while vLLM reads the messages: the one kind of part that is left alone.
 _PLACE = {"type": "tool_reference", "name": "mmhandoff\0media"}
-_SIDES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _OWN_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -106,22 +105,11 @@ def has_video(body: Mapping[str, Any]) -> bool:
 
 
 def _with_video_size(options: Entry) -> Entry:
-    """vLLM applies min_pixels and max_pixels to Qwen3-VL's videos, where transformers does not."""
-    images, videos = (options.get(scope) or {} for scope in ("images_kwargs", "videos_kwargs"))
-    if not (isinstance(images, dict) and isinstance(videos, dict)):
-        return options  # for the encoder to refuse
-    both = options | videos
-    sides = {side: both[name] for name, side in _SIDES.items() if both.get(name) is not None}
-    if not sides or not isinstance(size := both.get("size") or {}, dict):
+    """vLLM applies min_pixels and max_pixels to Qwen3-VL's videos even beside an image."""
+    shared = {name: options[name] for name in ("min_pixels", "max_pixels") if name in options}
+    if not shared or not isinstance(videos := options.get("videos_kwargs") or {}, dict):
         return options
-    shared = {name: options[name] for name in _SIDES if name in options}
-    common, videos = (
-        {k: v for k, v in each.items() if k not in _SIDES} for each in (options, videos)
-    )
-    return common | {
-        "images_kwargs": shared | images,
-        "videos_kwargs": videos | {"size": size | sides},
-    }
+    return options | {"videos_kwargs": shared | videos}
 
 
 def _with_media(conversation: list[Entry], media: list[Entry]) -> list[Entry]:
