@@ -34,13 +34,12 @@ def encoder_of(folder, *flags):
     return services.Process([*command, "--listen=127.0.0.1:0", "--inline-bytes=0", *flags])
 
 
-def _checkpoint(folder, family):
-    return model_folder(DEFAULT_MODEL) if family == "smolvlm" else tiny_models.build(folder, family)
-
-
 class Model:
-    def __init__(self, folder, family, dtype):
-        self.folder = _checkpoint(folder, family)
+    def __init__(self, folder, family, dtype, **sizes):
+        is_real = family == "smolvlm"
+        self.folder = (
+            model_folder(DEFAULT_MODEL) if is_real else tiny_models.build(folder, family, **sizes)
+        )
         self.family, self.dtype = family, dtype
         self.encoder = encoder_of(self.folder, f"--dtype={dtype}", "--bulk-listen=127.0.0.1:0")
 

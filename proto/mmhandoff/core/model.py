@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from mmhandoff.core.value import Value
 
 POSITION_SCHEMES = ("plain", "mrope")
+# The fields that can have a normal form, and the fields that hold those.
+NORMAL_FORMS = {"vision_digest": "vision_normal_form", "processor_digest": "processor_normal_form"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ModelIdentity(Value):
     deepstack_levels: int
     dtype: str
     format: PromptFormat
+    vision_normal_form: str = field(default="", compare=False)
+    processor_normal_form: str = field(default="", compare=False)
 
     @property
     def row_width(self) -> int:
@@ -45,8 +49,5 @@ class ModelIdentity(Value):
     def facts(self) -> dict[str, object]:
         """Everything on which two peers must agree, by field path."""
         facts = vars(self) | {f"format.{name}": fact for name, fact in vars(self.format).items()}
-        return {
-            path: fact
-            for path, fact in facts.items()
-            if path not in ("name", "format", "_unknown", "format._unknown")
-        }
+        others = ("name", "format", "_unknown", "format._unknown", *NORMAL_FORMS.values())
+        return {path: fact for path, fact in facts.items() if path not in others}

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mmhandoff/v1/model.proto\x12\x0cmmhandoff.v1\"\xfb\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x15\n\rvision_digest\x18\x03 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x04 \x01(\t\x12\x18\n\x10processor_digest\x18\x05 \x01(\t\x12\x17\n\x0fposition_scheme\x18\x06 \x01(\t\x12\x13\n\x0bhidden_size\x18\x07 \x01(\r\x12\x18\n\x10\x64\x65\x65pstack_levels\x18\x08 \x01(\r\x12\r\n\x05\x64type\x18\t \x01(\t\x12*\n\x06\x66ormat\x18\n \x01(\x0b\x32\x1a.mmhandoff.v1.PromptFormat\"\xb8\x01\n\x0cPromptFormat\x12\x12\n\nvocab_size\x18\x01 \x01(\r\x12\x14\n\x0cimage_pad_id\x18\x02 \x01(\r\x12\x14\n\x0cvideo_pad_id\x18\x03 \x01(\r\x12\x1a\n\x12spatial_merge_size\x18\x04 \x01(\r\x12\x1c\n\x14timestamps_in_prompt\x18\x05 \x01(\x08\x12\x17\n\x0fgroup_start_ids\x18\x06 \x03(\r\x12\x15\n\rgroup_end_ids\x18\x07 \x03(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mmhandoff/v1/model.proto\x12\x0cmmhandoff.v1\"\xb6\x02\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x15\n\rvision_digest\x18\x03 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x04 \x01(\t\x12\x18\n\x10processor_digest\x18\x05 \x01(\t\x12\x17\n\x0fposition_scheme\x18\x06 \x01(\t\x12\x13\n\x0bhidden_size\x18\x07 \x01(\r\x12\x18\n\x10\x64\x65\x65pstack_levels\x18\x08 \x01(\r\x12\r\n\x05\x64type\x18\t \x01(\t\x12*\n\x06\x66ormat\x18\n \x01(\x0b\x32\x1a.mmhandoff.v1.PromptFormat\x12\x1a\n\x12vision_normal_form\x18\x0b \x01(\t\x12\x1d\n\x15processor_normal_form\x18\x0c \x01(\t\"\xb8\x01\n\x0cPromptFormat\x12\x12\n\nvocab_size\x18\x01 \x01(\r\x12\x14\n\x0cimage_pad_id\x18\x02 \x01(\r\x12\x14\n\x0cvideo_pad_id\x18\x03 \x01(\r\x12\x1a\n\x12spatial_merge_size\x18\x04 \x01(\r\x12\x1c\n\x14timestamps_in_prompt\x18\x05 \x01(\x08\x12\x17\n\x0fgroup_start_ids\x18\x06 \x03(\r\x12\x15\n\rgroup_end_ids\x18\x07 \x03(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mmhandoff.v1.model_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODELIDENTITY']._serialized_start=43
-  _globals['_MODELIDENTITY']._serialized_end=294
-  _globals['_PROMPTFORMAT']._serialized_start=297
-  _globals['_PROMPTFORMAT']._serialized_end=481
+  _globals['_MODELIDENTITY']._serialized_end=353
+  _globals['_PROMPTFORMAT']._serialized_start=356
+  _globals['_PROMPTFORMAT']._serialized_end=540
 # @@protoc_insertion_point(module_scope)

@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class ModelIdentity(_message.Message):
     """Which model made a handoff, and all that the rules need to know of it.
-    A receiver compares every field except `name` with its own model.
+    A receiver compares every field except `name` and the normal forms with its own model.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -36,6 +36,8 @@ class ModelIdentity(_message.Message):
     DEEPSTACK_LEVELS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    VISION_NORMAL_FORM_FIELD_NUMBER: _builtins.int
+    PROCESSOR_NORMAL_FORM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For people only. Identity comes from content, never from this."""
     family: _builtins.str
@@ -54,6 +56,13 @@ class ModelIdentity(_message.Message):
     """Levels after the main one. A row is [main | level 0 | level 1 ...]."""
     dtype: _builtins.str
     """The dtype of rows: "float32", "float16" or "bfloat16"."""
+    vision_normal_form: _builtins.str
+    """`vision_digest`, a colon, and a digest of the same tower that does not depend on how its files
+    were saved. Two unequal `vision_digest`s match if each is followed here by the same text.
+    Empty, or after another digest: only `vision_digest` itself matches.
+    """
+    processor_normal_form: _builtins.str
+    """The same, for `processor_digest`."""
     @_builtins.property
     def format(self) -> Global___PromptFormat: ...
     def __init__(
@@ -69,10 +78,12 @@ class ModelIdentity(_message.Message):
         deepstack_levels: _builtins.int = ...,
         dtype: _builtins.str = ...,
         format: Global___PromptFormat | None = ...,
+        vision_normal_form: _builtins.str = ...,
+        processor_normal_form: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deepstack_levels", b"deepstack_levels", "dtype", b"dtype", "family", b"family", "format", b"format", "hidden_size", b"hidden_size", "name", b"name", "position_scheme", b"position_scheme", "processor_digest", b"processor_digest", "tokenizer_digest", b"tokenizer_digest", "vision_digest", b"vision_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deepstack_levels", b"deepstack_levels", "dtype", b"dtype", "family", b"family", "format", b"format", "hidden_size", b"hidden_size", "name", b"name", "position_scheme", b"position_scheme", "processor_digest", b"processor_digest", "processor_normal_form", b"processor_normal_form", "tokenizer_digest", b"tokenizer_digest", "vision_digest", b"vision_digest", "vision_normal_form", b"vision_normal_form"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

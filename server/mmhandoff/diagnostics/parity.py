@@ -86,12 +86,8 @@ def check_parity(
     on_progress: Callable[[int], object],
 ) -> Report:
     """`body` is one user turn. `model` is loaded whole in this process, as the reference."""
-    from mmhandoff.adapters.models.hub import model_folder
-    from mmhandoff.diagnostics.reference import Reference
-
     served = prefill.info.model
-    content, options = body["messages"][0]["content"], body["mm_processor_kwargs"]
-    reference = Reference(model_folder(model), served.dtype, device, content, options)
+    reference = _load_reference(model, served.dtype, device, body)
     if reference.family != served.family:
         message = f"{model!r} is a {reference.family}, but prefill serves a {served.family}"
         raise InvalidRequestError("model.mismatch", message)
@@ -113,6 +109,29 @@ def check_parity(
         notes=reference.notes,
         cases=outcomes,
     )
+
+
+def _load_reference(model: str, dtype: str, device: str, body: dict[str, Any]) -> Reference:
+    from mmhandoff.adapters.models.hub import model_folder
+    from mmhandoff.adapters.models.quantisation import method_of
+    from mmhandoff.diagnostics.reference import Reference
+
+    folder = model_folder(model)
+    content, options = body["messages"][0]["content"], body["mm_processor_kwargs"]
+    advice = "give the unquantised release as --model, and a --tolerance that allows for that"
+    try:
+        reference = Reference(folder, dtype, device, content, options)
+    except InternalError as error:
+        if not (method := method_of(folder)):
+            raise
+        message = f"{model!r} is quantised with {method}, and {error.message}; {advice}"
+        raise InvalidRequestError("reference.unsupported", message) from None
+    if method := method_of(folder):
+        reference.notes.append(
+            f"the reference is quantised with {method}, which transformers may not read as the "
+            f"engine does; if log-probs alone differ, {advice}"
+        )
+    return reference
 
 
 @dataclass(frozen=True)

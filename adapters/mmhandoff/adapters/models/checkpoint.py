@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 import transformers
 from safetensors import SafetensorError
 
-from mmhandoff.adapters.models import identity
+from mmhandoff.adapters.models import identity, normal_form
 from mmhandoff.adapters.models.families import family_of
+from mmhandoff.adapters.models.quantisation import quantised_tensor
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity, PromptFormat
 from mmhandoff.core.tensor import ROW_DTYPES
@@ -36,7 +38,7 @@ class Checkpoint:
 
     def load_processor(self) -> Any:
         with self.load_errors():
-            processor = transformers.AutoProcessor.from_pretrained(self.folder)
+            processor = self._processor
         if not processor.chat_template:
             raise InvalidRequestError("model.unloadable", f"{self.name!r} has no chat template")
         return processor
@@ -49,6 +51,10 @@ class Checkpoint:
             message = f"cannot load {self.name!r}: {first_line(error)}"
             raise InvalidRequestError("model.unloadable", message) from None
 
+    @cached_property
+    def _processor(self) -> Any:
+        return transformers.AutoProcessor.from_pretrained(self.folder)
+
     def _identity(self, dtype: str) -> ModelIdentity:
         config, family = self.config, self.family
         if dtype == "auto":
@@ -59,12 +65,16 @@ class Checkpoint:
             raise InvalidRequestError("setting.invalid", message)
         vocabulary = self.tokenizer.get_vocab()
         levels = config.vision_config.deepstack_visual_indexes if family.has_deepstack else ()
+        vision = identity.vision_digest(self.folder, family.vision_weights)
+        processor = identity.processor_digest(self.folder)
         return ModelIdentity(
             name=self.name,
             family=config.model_type,
-            vision_digest=identity.vision_digest(self.folder, family.vision_weights),
+            vision_digest=vision,
+            vision_normal_form=self._vision_normal_form(vision),
             tokenizer_digest=identity.tokenizer_digest(vocabulary),
-            processor_digest=identity.processor_digest(self.folder),
+            processor_digest=processor,
+            processor_normal_form=self._processor_normal_form(processor),
             position_scheme=family.position_scheme,
             hidden_size=config.text_config.hidden_size,
             deepstack_levels=len(levels),
@@ -79,6 +89,19 @@ class Checkpoint:
                 group_end_ids=tuple(vocabulary[token] for token in family.group_end),
             ),
         )
+
+    def _vision_normal_form(self, digest: str) -> str:
+        names = self.family.vision_weights
+        if quantised_tensor(self.folder, names, vision=True):  # its values are not its weights
+            return ""
+        return f"{digest}:{normal_form.of_tower(self.folder, names, self.config)}"
+
+    def _processor_normal_form(self, digest: str) -> str:
+        try:
+            processor = self._processor
+        except Exception:  # an engine needs none, and an encoder's `load_processor` reports it
+            return ""
+        return f"{digest}:{normal_form.of_processor(processor)}"
 
 
 def first_line(error: Exception) -> str:

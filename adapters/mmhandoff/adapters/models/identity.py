@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 
@@ -24,20 +24,32 @@ _PROCESSOR_FILES = (
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "_name_or_path")
 
 
+class StoredTensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+    path: Path
+    offset: int
+    num_bytes: int
+
+
 def vision_digest(folder: Path, weight_names: str) -> str:
     """`weight_names` matches the tower's tensors, and its group 1 is the name less any prefix."""
     tensors = {}
-    for path in _weight_files(folder):
-        for name, description in _hashed_tensors(path, re.compile(weight_names)):
-            tensors[name] = description
+    for tensor in stored_tensors(folder):
+        if match := re.fullmatch(weight_names, tensor.name):
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset)
+                content = blake3(file.read(tensor.num_bytes)).hexdigest()
+            tensors[match[1]] = [tensor.dtype, tensor.shape, content]
     if not tensors:
         raise InvalidRequestError("model.unloadable", f"{folder} holds no vision weights")
     config = _settings(json.loads((folder / "config.json").read_bytes()))
-    return _short([tensors, config.get("vision_config"), config.get("scale_factor")])
+    return short_digest([tensors, config.get("vision_config"), config.get("scale_factor")])
 
 
 def tokenizer_digest(vocabulary: Mapping[str, int]) -> str:
-    return _short(vocabulary)
+    return short_digest(vocabulary)
 
 
 def processor_digest(folder: Path) -> str:
@@ -46,7 +58,26 @@ def processor_digest(folder: Path) -> str:
         if path.is_file():
             text = path.read_text(encoding="utf-8")
             found[path.name] = _settings(json.loads(text)) if path.suffix == ".json" else text
-    return _short(found)
+    return short_digest(found)
+
+
+def short_digest(description: object) -> str:
+    return digest(description)[:16].hex()
+
+
+def stored_tensors(folder: Path) -> Iterator[StoredTensor]:
+    # The safetensors library hands out only framework tensors, which would need torch here.
+    for path in _weight_files(folder):
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            if header_bytes > path.stat().st_size:
+                raise InvalidRequestError("model.unloadable", f"{path} is not a safetensors file")
+            header = json.loads(file.read(header_bytes))
+        for name, entry in header.items():
+            if name != "__metadata__":
+                start, stop = entry["data_offsets"]
+                offset = 8 + header_bytes + start
+                yield StoredTensor(name, entry["dtype"], entry["shape"], path, offset, stop - start)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -58,25 +89,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
 
 
-def _hashed_tensors(path: Path, names: re.Pattern[str]) -> Iterator[tuple[str, object]]:
-    # The safetensors library hands out only framework tensors, which would need torch here.
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > path.stat().st_size:
-            raise InvalidRequestError("model.unloadable", f"{path} is not a safetensors file")
-        for name, entry in json.loads(file.read(header_bytes)).items():
-            if match := names.fullmatch(name):
-                start, stop = entry["data_offsets"]
-                file.seek(8 + header_bytes + start)
-                content = blake3(file.read(stop - start)).hexdigest()
-                yield match[1], [entry["dtype"], entry["shape"], content]
-
-
 def _settings(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {key: _settings(value) for key, value in config.items() if key not in _BOOKKEEPING}
-
-
-def _short(description: object) -> str:
-    return digest(description)[:16].hex()

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers import AutoHfQuantizer
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
+from mmhandoff.adapters.models.quantisation import method_of, quantised_tensor
 from mmhandoff.core.errors import InvalidRequestError
+
+_WEIGHT_SCALE = re.compile(r"scale_inv|weight_scale|pre_quant_scale")
 
 
 def open_checkpoint(backend: Backend) -> Checkpoint:
@@ -39,16 +46,75 @@ def load_half(backend: Backend, checkpoint: Checkpoint, *, vision: bool) -> Any:
         whole.__name__, (whole,), {"__init__": __init__, "__module__": whole.__module__}
     )
     with checkpoint.load_errors():
-        model, report = half.from_pretrained(
-            backend.folder,
-            dtype=getattr(torch, checkpoint.identity.dtype),
-            use_safetensors=True,
-            output_loading_info=True,
-        )
+        config = _tower_config(checkpoint) if vision else _language_config(checkpoint)
+        try:
+            model, report = half.from_pretrained(
+                backend.folder,
+                config=config,
+                dtype=getattr(torch, checkpoint.identity.dtype),
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+        except ImportError as error:
+            if _quantisation_settings(config):
+                raise _cannot_run(checkpoint, first_line(error)) from None
+            raise
         # transformers fills these at random, and the answers would be fluent nonsense.
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
+        _require_scales_used(checkpoint, report["unexpected_keys"], vision)
         return model.to(_device(backend.device)).eval().requires_grad_(False)
+
+
+def _tower_config(checkpoint: Checkpoint) -> Any:
+    """Quantised releases leave the tower alone, so it needs no quantiser."""
+    if tensor := quantised_tensor(checkpoint.folder, checkpoint.family.vision_weights, vision=True):
+        raise _quantised_tower(checkpoint, tensor)
+    config = copy.deepcopy(checkpoint.config)
+    for part in (config, config.text_config):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def _language_config(checkpoint: Checkpoint) -> Any:
+    """With no quantiser for them, transformers would take the stored values for the weights."""
+    settings = _quantisation_settings(checkpoint.config)
+    tensor = quantised_tensor(checkpoint.folder, checkpoint.family.vision_weights, vision=False)
+    if tensor and not (settings and AutoHfQuantizer.supports_quant_method(settings)):
+        raise _cannot_run(checkpoint, f"{tensor}, and transformers has no quantiser for it")
+    return checkpoint.config
+
+
+def _require_scales_used(checkpoint: Checkpoint, unused: Iterable[str], vision: bool) -> None:
+    """transformers drops those that it has no place for, as of Qwen3-VL-MoE's FP8 experts."""
+    tower = tuple(f"model.{name}." for name in checkpoint.family.vision_modules)
+    for name in sorted(unused):
+        if _WEIGHT_SCALE.search(name) and name.startswith(tower) == vision:
+            refusal = _quantised_tower if vision else _cannot_run
+            raise refusal(checkpoint, f"transformers would ignore {name}")
+
+
+def _quantisation_settings(config: Any) -> Any:
+    stated = (getattr(part, "quantization_config", None) for part in (config, config.text_config))
+    return next(filter(None, stated), None)
+
+
+def _quantised_tower(checkpoint: Checkpoint, reason: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        "model.unloadable",
+        f"the vision tower of {checkpoint.name!r} is quantised ({reason}), and the encoder runs "
+        "only a plain one; give it the unquantised release",
+    )
+
+
+def _cannot_run(checkpoint: Checkpoint, reason: str) -> InvalidRequestError:
+    method = method_of(checkpoint.folder) or "a method that it does not name"
+    return InvalidRequestError(
+        "model.unloadable",
+        f"{checkpoint.name!r} is quantised with {method}, which the built-in engine cannot run "
+        f"here: {reason.rstrip('.')}. Use --engine vllm or --engine trtllm, or the unquantised "
+        "release",
+    )
 
 
 def _device(name: str) -> torch.device:

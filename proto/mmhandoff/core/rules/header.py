@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import FEATURES, MAJOR, Handoff, Version
-from mmhandoff.core.model import POSITION_SCHEMES, ModelIdentity
+from mmhandoff.core.model import NORMAL_FORMS, POSITION_SCHEMES, ModelIdentity
 from mmhandoff.core.tensor import ROW_DTYPES, Array
 
 _REQUIRED_FACTS = (
@@ -55,19 +55,48 @@ def identity(model: ModelIdentity) -> Iterator[Violation]:
 
 
 def same_model(
-    theirs: ModelIdentity, ours: ModelIdentity, compatible_digests: Collection[str] = ()
+    theirs: ModelIdentity, ours: ModelIdentity, compatible_digests: Collection[str] | None = None
 ) -> Iterator[Violation]:
+    """A receiver gives `compatible_digests`, and also takes a digest of the same normal form.
+
+    Without them, `ours` is the encoder's own word, and the handoff may claim nothing else.
+    """
+    if compatible_digests is None:
+        for path in NORMAL_FORMS.values():
+            if getattr(theirs, path) not in ("", getattr(ours, path)):
+                yield _mismatch(path, getattr(theirs, path), getattr(ours, path))
     if theirs == ours:
         return
     expected = ours.facts()
-    accepted = [compatible_digests] if isinstance(compatible_digests, str) else compatible_digests
     for path, found in theirs.facts().items():
-        if found != expected[path] and not (path.endswith("_digest") and found in accepted):
-            yield Violation(
-                "model.mismatch",
-                f"the handoff was made with {path} {found!r} but is read with {expected[path]!r}",
-                f"model.{path}",
-            )
+        if found != expected[path] and not _is_accepted(path, theirs, ours, compatible_digests):
+            yield _mismatch(path, found, expected[path])
+
+
+def _is_accepted(
+    path: str, theirs: ModelIdentity, ours: ModelIdentity, declared: Collection[str] | None
+) -> bool:
+    if declared is None or not path.endswith("_digest"):
+        return False
+    if getattr(theirs, path) in ([declared] if isinstance(declared, str) else declared):
+        return True
+    return "" != _normal_form(theirs, path) == _normal_form(ours, path)
+
+
+def _normal_form(model: ModelIdentity, path: str) -> str:
+    """It names the digest that it is for, so it says nothing of a digest put in its place."""
+    stated: str = getattr(model, NORMAL_FORMS[path]) if path in NORMAL_FORMS else ""
+    digest, _, form = stated.rpartition(":")
+    return form if digest == getattr(model, path) else ""
+
+
+def _mismatch(path: str, found: object, expected: object) -> Violation:
+    message = f"the handoff was made with {path} {found!r} but is read with {expected!r}"
+    if path == "dtype":
+        message += "; give both services the same --dtype"
+    elif path.endswith("_digest"):
+        message += "; if the two can stand in for each other, give the first as --compatible-digest"
+    return Violation("model.mismatch", message, f"model.{path}")
 
 
 def prompt(handoff: Handoff, ids: Array) -> Iterator[Violation]:

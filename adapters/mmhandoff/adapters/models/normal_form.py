@@ -1,0 +1,66 @@
+"""Digests of what a tower and a processor are, however a release has written them down.
+
+A quantised release has its original's tower and processor, but the tool that made it saved them
+again: with defaults spelt out or left out, in other files, and perhaps cast to float16. So these
+digests are of the settings that transformers ends up with. Only those that it reads and that are
+not its defaults count, since the two services may have different versions of it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from blake3 import blake3
+from safetensors import safe_open
+
+from mmhandoff.adapters.models.identity import short_digest, stored_tensors
+
+
+def of_tower(folder: Path, weight_names: str, config: Any) -> str:
+    tensors = {}
+    for stored in stored_tensors(folder):
+        if match := re.fullmatch(weight_names, stored.name):
+            with safe_open(stored.path, "pt") as file:
+                tensors[match[1]] = [stored.shape, _as_float16(file.get_tensor(stored.name))]
+    own = {field.name for field in fields(config.vision_config)}
+    own -= {field.name for field in fields(transformers.PreTrainedConfig)} | {"initializer_range"}
+    settings = _not_default(config.vision_config, own)
+    return short_digest([tensors, settings, getattr(config, "scale_factor", None)])
+
+
+def of_processor(processor: Any) -> str:
+    described = [processor.chat_template, getattr(processor, "image_seq_len", None)]
+    for resizer in (processor.image_processor, processor.video_processor):
+        # The two bounds have gone into `size`, whose default some versions overwrite with them.
+        names = resizer.valid_kwargs.__annotations__.keys() - {"size", "min_pixels", "max_pixels"}
+        kind = type(resizer).__name__
+        described.append([kind, dict(resizer.size), _not_default(resizer, names)])
+    return short_digest(described)
+
+
+def _as_float16(weight: torch.Tensor) -> str:
+    """A cast from bfloat16 loses bits near zero, so only the narrower form can be compared."""
+    narrow = weight.to(torch.float16)
+    content = blake3(narrow.numpy().tobytes())
+    content.update(weight[narrow.isinf()].double().numpy().tobytes())
+    return content.hexdigest()
+
+
+def _not_default(loaded: Any, names: Iterable[str]) -> dict[str, object]:
+    stated, default = loaded.to_dict(), type(loaded)().to_dict()
+    pairs = {name: (_plain(stated.get(name)), _plain(default.get(name))) for name in names}
+    return {name: value for name, (value, usual) in pairs.items() if value != usual}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(each) for each in value]
+    return float(value) if isinstance(value, int) else value  # 2 and 2.0 are one setting
