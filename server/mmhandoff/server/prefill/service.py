@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -129,6 +129,10 @@ class PrefillService:
             for index, parser in enumerate(parsers)
         ]
 
+    def _count_bytes(self, rows: RowReader) -> None:
+        for transport, num_bytes in rows.fetched_bytes.items():
+            self.metrics.row_bytes.labels(transport).inc(num_bytes)
+
     async def _answer(
         self, checked: CheckedHandoff, sampling: Sampling, writer: Writer, watch: Stopwatch
     ) -> Answer:
@@ -136,14 +140,14 @@ class PrefillService:
         if not (is_first := writer.index == 0):
             watch = Stopwatch()
         rows = RowReader(checked, self._intake)
-        async with aclosing(self._engine.generate(checked, rows, sampling)) as steps:
+        async with AsyncExitStack() as at_end:
+            at_end.callback(self._count_bytes, rows)  # last, since an engine's workers tell late
+            steps = self._engine.generate(checked, rows, sampling)
+            at_end.push_async_callback(steps.aclose)
             async with rows:
                 watch.lap("check")
                 step = await anext(steps)
             watch.lap("prefill")
-            for transport, num_bytes in rows.fetched_bytes.items():
-                self.metrics.row_bytes.labels(transport).inc(num_bytes)
-
             for count in range(1, sampling.max_tokens + 1):
                 response = writer.write(step)
                 if step.is_end or writer.has_stopped or count == sampling.max_tokens:
