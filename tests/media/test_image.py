@@ -206,6 +206,67 @@ def test_a_cut_off_image_is_refused_not_filled_in(kind):
         read(data[: len(data) * 3 // 4])
 
 
+JPEG_LAYOUTS = [
+    {},
+    {"optimize": True, "quality": 95},
+    {"progressive": True},
+    {"restart_marker_rows": 1},
+    {"restart_marker_blocks": 1, "progressive": True},
+]
+
+
+@pytest.mark.parametrize("options", JPEG_LAYOUTS, ids=str)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_that_lacks_only_its_end_marker_is_read(mode, options):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for number in range(8):
+        data = save(Image.fromarray(picture(number)).convert(mode), "JPEG", exif=exif, **options)
+        for lost in 1, 2:
+            assert np.array_equal(read(bytearray(data[:-lost])), read(data))
+
+
+@pytest.mark.parametrize("options", JPEG_LAYOUTS, ids=str)
+def test_a_jpeg_that_lacks_any_more_is_refused(options):
+    noise = np.random.default_rng(0).integers(256, size=(32, 24, 3), dtype=np.uint8)
+    data = save(Image.fromarray(noise), "JPEG", **options)
+    for length in range(data.index(b"\xff\xda"), len(data) - 2):
+        with pytest.raises(InvalidRequestError, match=r"media\.undecodable"):
+            read(data[:length])
+
+
+def cropped_avif(image, clap, **options):
+    """Pillow writes no crop, so it takes the place of a colour profile of the same length."""
+    data = bytearray(save(image, "AVIF", icc_profile=b"x" * 28, **options))
+    at, number = data.index(b"ipco") + 4, 1
+    while data[at + 4 : at + 12] != b"colrprof":
+        at, number = at + int.from_bytes(data[at : at + 4], "big"), number + 1
+    data[at + 4 : at + 40] = b"clap" + struct.pack(">4IiIiI", *clap)
+    data[data.index(number, data.index(b"ipma") + 15)] |= 0x80  # A crop must be marked essential.
+    return data
+
+
+@pytest.mark.parametrize(
+    ("clap", "rows", "columns"),
+    [
+        ((40, 1, 20, 1, 0, 1, 0, 1), (22, 42), (28, 68)),
+        ((80, 2, 20, 1, -28, 1, 44, 2), (44, 64), (0, 40)),
+        ((95, 1, 63, 1, -1, 2, -1, 2), (0, 63), (0, 95)),
+        ((95, 1, 63, 1, 0, 1, 0, 1), (0, 63), (0, 95)),
+        # These are impossible.
+        ((40, 1, 20, 1, 29, 1, 0, 1), (0, 64), (0, 96)),
+        ((40, 0, 20, 1, 0, 1, 0, 1), (0, 64), (0, 96)),
+        ((0, 1, 20, 1, 0, 1, 0, 1), (0, 64), (0, 96)),
+    ],
+)
+def test_an_avif_is_cropped_and_then_turned(clap, rows, columns):
+    image, exif = Image.fromarray(picture(77)), Image.Exif()
+    expected = read(save(image, "AVIF"))[slice(*rows), slice(*columns)]
+    assert np.array_equal(read(cropped_avif(image, clap)), expected)
+    exif[ExifTags.Base.Orientation] = 6
+    assert np.array_equal(read(cropped_avif(image, clap, exif=exif)), np.rot90(expected, -1))
+
+
 @pytest.mark.parametrize("kind", ["EPS", "PPM", "ICO", "TGA"])
 def test_pillows_other_formats_are_refused(kind):
     with pytest.raises(InvalidRequestError, match=r"media.undecodable.*not an image in any of"):

@@ -30,8 +30,10 @@ from mmhandoff.core.errors import (
     OverloadedError,
 )
 from mmhandoff.core.limits import Limits
+from mmhandoff.media.avif import crop_box
 from mmhandoff.media.buffer import BufferFile
 from mmhandoff.media.colour import check_samples, to_rgb
+from mmhandoff.media.jpeg import load_without_end_marker
 
 # `Image.open` would try every plug-in in the process, and hold images to Pillow's process-wide
 # pixel cap in place of ours.
@@ -68,10 +70,12 @@ _SIDEWAYS = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
 def decode_image(data: bytes | bytearray, limits: Limits) -> NDArray[np.uint8]:
     """Return the picture as [H, W, 3]: upright, RGB, and on white. Of several, the first."""
     with _open(data, limits) as image:
-        image.load()
+        image = _load(image, data)
         # Only now: the TIFF and HEIC readers turn the picture themselves, and clear the tag.
         turn = _upright_turn(image)
         rgb = to_rgb(image)
+        if box := _crop_box(image, data):
+            rgb = rgb.crop(box)
         return np.array(rgb if turn is None else rgb.transpose(turn))
 
 
@@ -80,7 +84,8 @@ def image_size(data: bytes | bytearray, limits: Limits) -> tuple[int, int]:
     with _open(data, limits) as image:
         if isinstance(image, PngImagePlugin.PngImageFile):
             _read_late_tags(image)
-        width, height = image.size
+        left, top, right, bottom = _crop_box(image, data) or (0, 0, *image.size)
+        width, height = right - left, bottom - top
         is_sideways = _upright_turn(image) in _SIDEWAYS
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             # Its size allows for the TIFF tag already, but not for an orientation in XMP.
@@ -117,6 +122,24 @@ def _open(data: bytes | bytearray, limits: Limits) -> Iterator[ImageFile]:
         raise InvalidRequestError(
             "media.undecodable", f"the {kind} image cannot be decoded: {cause}"
         ) from error
+
+
+def _load(image: ImageFile, data: bytes | bytearray) -> ImageFile:
+    try:
+        image.load()
+    except OSError:
+        if image.format != "JPEG":
+            raise
+        image.close()
+        if (mended := load_without_end_marker(data)) is None:
+            raise
+        return mended
+    return image
+
+
+def _crop_box(image: ImageFile, data: bytes | bytearray) -> tuple[int, int, int, int] | None:
+    """The HEIC reader crops for itself, and the AVIF reader does not."""
+    return crop_box(data, *image.size) if image.format == "AVIF" else None
 
 
 def image_format(head: bytes) -> str | None:
