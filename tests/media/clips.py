@@ -23,6 +23,7 @@ QUICK = {
     "libvpx": {"deadline": "realtime", "g": "12", "b": "500k"},
     "libsvtav1": {"preset": "12", "g": "12", "svtav1-params": "lp=1"},
     "mpeg4": {"g": "12", "bf": "2", "b": "500k", "sc_threshold": "1000000000"},
+    "mpeg2video": {"g": "12", "bf": "2", "b": "500k", "sc_threshold": "1000000000"},
 }
 
 
@@ -86,6 +87,36 @@ def encode(
 @cache
 def ordinary(container="mp4", codec="libx264"):
     return encode(container, codec)
+
+
+def recording(container="mpegts", codec="libx264", *, first=0, clock=0, count=20, **settings):
+    """Frames numbered from `first`, with a clock that begins at `clock` seconds."""
+    settings = {"rate": 10, "draw": lambda n, *size: picture(first + n, *size)} | settings
+    start = round(clock * settings["rate"])
+    return encode(container, codec, slots=range(start, start + count), **settings)
+
+
+SLIDE_GREYS = (20, 70, 120, 170, 220)
+
+
+@cache
+def slides(container="mp4", codec="libx264"):
+    """A screen recording of 42 s: five slides of one frame each, with half-second fades between.
+
+    Slide n shows from 8.5 n seconds. One more frame marks the end of the last.
+    """
+    slots, greys = [], []
+    for number, grey in enumerate(SLIDE_GREYS):
+        start = number * 510
+        fade = range(30 if grey != SLIDE_GREYS[-1] else 0)
+        slots += [start, *(start + 480 + step for step in fade)]
+        greys += [grey, *(grey + 10 + step for step in fade)]
+    slots, greys = [*slots, 42 * 60 - 1], [*greys, greys[-1]]
+
+    def draw(number, width, height):
+        return np.full((height, width, 3), greys[number], np.uint8)
+
+    return encode(container, codec, slots=slots, rate=60, size=(64, 64), draw=draw)
 
 
 def remux(data, container, edit=lambda packets: packets, muxer=None):

@@ -118,9 +118,10 @@ def flat(container, codec, size, count=1):
     return clips.encode(container, codec, count=count, size=size, draw=draw, options=options)
 
 
-@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts", "flv", "vob", "asf"])
 def test_a_huge_frame_is_refused_before_it_is_decoded(container, capped):
-    data = clips.remux(flat("mp4", "libx264", HUGE), container)
+    data = clips.remux(flat("mp4", "libx264", HUGE), "mpegts")
+    data = clips.remux(data, container)
     outcome, spent_mib = capped(data, 1, **SMALL_CAP)
     assert outcome == "limit.image_pixels" and spent_mib < 40
 
@@ -147,6 +148,18 @@ def test_a_frame_that_grows_past_the_limit_is_not_taken_for_damage(codec):
 
     data = clips.remux(clips.ordinary(container, codec), container, grow)
     assert clips.read(data, lambda info: [info.num_frames - 1]).frames.max() < 8
+    with pytest.raises(LimitExceededError, match=r"limit\.image_pixels"):
+        clips.read(data, [0], max_image_pixels=10_000)
+
+
+def test_a_recording_that_turns_takes_no_more_than_the_plan_says(capped):
+    data = flat("mpegts", "libx264", (720, 1280), 10) + flat("mpegts", "libx264", (1280, 720), 10)
+    outcome, spent_mib = capped(data, -20, spare_mib=512)
+    assert outcome == "decoded" and spent_mib <= clips.plan(data).decoder_bytes / 2**20
+
+
+def test_a_joined_file_is_held_to_the_limit_too():
+    data = clips.ordinary("flv") + flat("flv", "libx264", (1920, 1280))
     with pytest.raises(LimitExceededError, match=r"limit\.image_pixels"):
         clips.read(data, [0], max_image_pixels=10_000)
 

@@ -62,6 +62,8 @@ def grainy(number, width, height):
         ("webm", "libvpx-vp9", 0),
         ("mp4", "libsvtav1", 0),
         ("avi", "libvpx-vp9", 0),
+        ("flv", "libx264", 0),
+        ("flv", "flv", 0),
         # AVI cannot say when the frames that wait for missing B-frames show.
         ("avi", "libx264", 2),
         ("avi", "mpeg4", 1),
@@ -77,6 +79,21 @@ def test_a_cut_off_tail_leaves_the_whole_frames(container, codec, max_untimed, t
         clip = read(whole[: offset + size // 2])
         shown = numbers(clip.frames)
         assert packet - max_untimed <= clip.source.num_frames <= packet
+        assert np.array_equal(clip.frames, expected[shown])
+        assert clip.times == pytest.approx([number / 30 for number in shown], abs=0.0005)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("vob", "mpeg2video"), ("vob", "libx264"), ("asf", "wmv2"), ("ogg", "libvpx")],
+)
+def test_a_cut_off_container_of_pages_leaves_whole_frames_at_their_times(container, codec):
+    whole = encode(container, codec, count=40, size=(384, 128), draw=grainy)
+    expected = plain_decode(whole)
+    for share in range(60, 100, 5):
+        clip = read(whole[: len(whole) * share // 100])
+        shown = numbers(clip.frames)
+        assert 12 <= len(shown) < 40
         assert np.array_equal(clip.frames, expected[shown])
         assert clip.times == pytest.approx([number / 30 for number in shown], abs=0.0005)
 
@@ -180,6 +197,10 @@ def test_a_concat_list_cannot_open_another_file(tmp_path, monkeypatch):
         ("matroska", "libsvtav1"),
         ("avi", "mpeg4"),
         ("mpegts", "libx264"),
+        ("vob", "mpeg2video"),
+        ("flv", "flv"),
+        ("asf", "wmv2"),
+        ("ogg", "libvpx"),
     ],
 )
 def test_mutated_videos_give_a_clip_or_a_typed_error(container, codec):

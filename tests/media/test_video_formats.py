@@ -17,6 +17,8 @@ from tests.media.clips import (
     picture,
     plain_decode,
     read,
+    recording,
+    remux,
 )
 
 SPARSE = [0, 11, 11, 34, 35, 48]
@@ -40,6 +42,15 @@ SPARSE = [0, 11, 11, 34, 35, 48]
         ("avi", "mpeg4"),
         ("mpegts", "libx264"),
         ("mpegts", "libx265"),
+        ("mpegts", "mpeg2video"),
+        ("mpeg", "mpeg1video"),
+        ("vob", "mpeg2video"),
+        ("vob", "libx264"),
+        ("flv", "flv"),
+        ("flv", "libx264"),
+        ("asf", "wmv2"),
+        ("asf", "libx264"),
+        ("ogg", "libvpx"),
     ],
 )
 def test_sampled_frames_are_those_of_a_plain_decode(container, codec):
@@ -110,7 +121,16 @@ def test_a_slanted_clip_is_refused():
         read(encode(count=1, prepare=lambda stream: stream.set_display_rotation(30)))
 
 
-@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+def test_an_flv_from_a_live_server_is_read():
+    facts = b"\2\0\x0aonMetaData\3\0\6Server\2\0\x0aNGINX RTMP\0\0\x09"
+    tag = struct.pack(">I7x", 18 << 24 | len(facts)) + facts
+    data = ordinary("flv")[:13] + tag + struct.pack(">I", len(tag)) + ordinary("flv")[13:]
+    with av.open(io.BytesIO(data)) as source:
+        assert source.format.name == "live_flv"
+    assert numbers(read(data, SPARSE).frames) == SPARSE
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts", "vob", "flv"])
 def test_wide_pixels_are_made_square(container):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
@@ -138,9 +158,48 @@ def test_a_stream_that_changes_size_keeps_its_first_size():
     assert numbers(clip.frames) == list(range(24))
 
 
-def test_a_stream_that_changes_shape_is_refused_not_squashed():
-    with pytest.raises(InvalidRequestError, match=r"media.unsupported.*from 96x64 to 64x96"):
-        read(encode("mpegts", count=12) + encode("mpegts", count=12, size=(64, 96)))
+def white(_, width, height):
+    return np.full((height, width, 3), 255, np.uint8)
+
+
+@pytest.mark.parametrize("container", ["mpegts", "flv"])
+@pytest.mark.parametrize(
+    ("first", "then", "rows", "columns"),
+    [
+        ((64, 96), (96, 64), (26, 69), (0, 64)),
+        ((96, 64), (64, 96), (0, 64), (26, 69)),
+        ((64, 96), (640, 320), (32, 64), (0, 64)),
+        ((96, 64), (16, 16), (0, 64), (16, 80)),
+    ],
+)
+def test_a_frame_of_another_shape_is_fitted_between_black_bars(
+    container, first, then, rows, columns
+):
+    data = b"".join(encode(container, count=6, size=size, draw=white) for size in (first, then))
+    expected = np.zeros((2, *first[::-1], 3), bool)
+    expected[0] = expected[1, slice(*rows), slice(*columns)] = True
+    assert np.array_equal(read(data, [5, 6]).frames > 127, expected)
+
+
+def test_a_recording_that_turns_keeps_its_frames_and_times():
+    def turn(packets):
+        with av.open(io.BytesIO(recording("webm", "libvpx-vp9", first=20, clock=2))) as landscape:
+            return packets + [packet for packet in landscape.demux(video=0) if packet.size]
+
+    clip = read(remux(recording("webm", "libvpx-vp9", size=(64, 96)), "webm", turn))
+    assert numbers(clip.frames[:20]) + numbers(clip.frames[20:, 26:69]) == list(range(40))
+    assert clip.times == tuple(index / 10 for index in range(40))
+
+
+def test_a_frame_is_fitted_by_the_shape_that_it_shows_at():
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+
+    wide = encode("mpegts", count=6, size=(64, 64), draw=white, prepare=widen)
+    square = encode("mpegts", count=6, draw=white)
+    for data in wide + square, square + wide:
+        frames = read(data).frames
+        assert frames.shape == (12, 64, 96, 3) and frames.min() > 240
 
 
 def with_company(container, *, cover, footage):

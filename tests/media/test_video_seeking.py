@@ -22,8 +22,9 @@ def test_groups_without_a_wanted_frame_are_not_decoded(container, codec, decoded
     assert not set(decoded) & {*range(12, 20), *range(36, 44)}
 
 
-def test_a_dense_sampling_decodes_the_clip_once(decoded):
-    assert numbers(read(ordinary()).frames) == list(range(60))
+@pytest.mark.parametrize(("container", "codec"), [("mp4", "libx264"), ("avi", "mpeg4")])
+def test_a_dense_sampling_decodes_the_clip_once(container, codec, decoded):
+    assert numbers(read(ordinary(container, codec)).frames) == list(range(60))
     assert len(decoded) <= 60 + 3  # The first frame, which takes three packets, is read twice.
 
 

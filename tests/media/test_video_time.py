@@ -8,12 +8,12 @@ import pytest
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.media import VideoInfo
 from mmhandoff.media.timing import find_timing
-from tests.media.clips import encode, numbers, ordinary, picture, plain_decode, read, remux
+from tests.media.clips import encode, numbers, ordinary, picture, plain_decode, plan, read, remux
 
 NTSC = Fraction(30000, 1001)
 
 
-@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts", "avi"])
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts", "avi", "flv", "asf"])
 @pytest.mark.parametrize(
     "rate", [Fraction(1, 2), Fraction(24000, 1001), NTSC, 2 * NTSC, 240], ids=str
 )
@@ -38,6 +38,9 @@ def test_milliseconds_left_over_from_matroska_are_still_a_constant_rate():
         ("webm", "libvpx-vp9", None),
         ("mpegts", "libx264", None),
         ("avi", "mpeg4", {"bf": "0"}),
+        ("flv", "libx264", None),
+        ("flv", "flv", None),
+        ("asf", "wmv2", None),
     ],
 )
 def test_times_follow_a_five_second_gap(container, codec, options):
@@ -70,13 +73,6 @@ def test_a_transport_streams_clock_may_wrap_around():
     assert numbers(clip.frames) == list(range(60))
 
 
-def test_recordings_joined_end_to_end_play_one_after_the_other():
-    second = encode("mpegts", count=30, draw=lambda n, *size: picture(n + 60, *size))
-    clip = read(ordinary("mpegts") + second, [0, 59, 60, 89])
-    assert numbers(clip.frames) == [0, 59, 60, 89]
-    assert clip.times == (0.0, 59 / 30, 2.0, 89 / 30)
-
-
 @pytest.mark.parametrize("cut", [5, 12, 17])
 def test_frames_that_an_edit_list_cuts_out_are_not_counted(cut):
     data = encode(slots=range(-cut, 60 - cut))
@@ -85,6 +81,19 @@ def test_frames_that_an_edit_list_cuts_out_are_not_counted(cut):
     assert numbers(clip.frames) == [cut, cut + 20, 59]
     assert clip.times[:2] == (0.0, 20 / 30)
     assert np.array_equal(clip.frames, plain_decode(data)[list(clip.indices)])
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+@pytest.mark.parametrize("exact", [False, True])
+def test_an_edit_list_may_hide_a_first_key_frame_that_is_not_listed_as_one(codec, exact):
+    data = bytearray(encode(codec=codec, slots=range(-3, 68)))
+    at = data.rindex(b"stss") + 12
+    data[at : at + 4] = data[at + 4 : at + 8]  # The list of key frames now begins at the second.
+    planned = plan(data, exact=exact)
+    frames = np.stack([frame for frame in planned.frames() if frame is not None])
+    assert numbers(frames) == list(range(3, 71))
+    assert planned.times == tuple(index / 30 for index in range(68))
+    assert np.array_equal(frames, plain_decode(data))
 
 
 # FFmpeg starts an edit late if it opens on a frame that is decoded ahead of cut-out B-frames.

@@ -1,13 +1,16 @@
 """Turns the bytes of an image or a video into upright RGB pixels. docs/media.md is the manual."""
 
 from mmhandoff.media.image import decode_image, image_size
-from mmhandoff.media.plan import MispredictedError, VideoInfo, VideoPlan, plan_video
+from mmhandoff.media.plan import MispredictedError, Sampler, VideoInfo, VideoPlan, plan_video
 from mmhandoff.media.remote import download
+from mmhandoff.media.timing import Picks
 from mmhandoff.media.video import Clip, decode_video
 
 __all__ = [
     "Clip",
     "MispredictedError",
+    "Picks",
+    "Sampler",
     "VideoInfo",
     "VideoPlan",
     "decode_image",

@@ -6,7 +6,7 @@ import io
 
 
 class BufferFile(io.BufferedIOBase):
-    def __init__(self, data: bytes | bytearray) -> None:
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self._data = data
         self._position = 0
 

@@ -55,23 +55,40 @@ class Display:
         """Width and height as shown."""
         return self.stretched[::-1] if self.transpose else self.stretched
 
-    def show(self, frame: VideoFrame, scaler: VideoReformatter) -> NDArray[np.uint8]:
-        """Return [H, W, 3] at `size`, contiguous."""
-        width, height = self.stored
-        if abs(frame.width * height / (frame.height * width) - 1) > _SHAPE_TOLERANCE:
-            raise InvalidRequestError(
-                "media.unsupported",
-                f"the video changes shape, from {width}x{height} to {frame.width}x{frame.height}",
-            )
-        pixels = scaler.reformat(frame, *self.stretched, format="rgb24", threads=1).to_ndarray()
+    def show(
+        self, frame: VideoFrame, pixel_aspect: Fraction | None, scaler: VideoReformatter
+    ) -> NDArray[np.uint8]:
+        """Return [H, W, 3] at `size`, contiguous.
+
+        `pixel_aspect` counts if the shape has changed.
+        """
+        size = self._fitted(frame, pixel_aspect)
+        pixels = scaler.reformat(frame, *size, format="rgb24", threads=1).to_ndarray()
         if has_alpha(frame):
             # The colours stay those of the RGB conversion, which rounds unlike the RGBA one.
-            alpha = frame.reformat(*self.stretched, format="rgba", threads=1).to_ndarray()[..., 3]
+            alpha = frame.reformat(*size, format="rgba", threads=1).to_ndarray()[..., 3]
             pixels = np.asarray(on_white(Image.fromarray(np.dstack([pixels, alpha]))))
+        if size != self.stretched:
+            across, down = self.stretched[0] - size[0], self.stretched[1] - size[1]
+            bars = (down // 2, down - down // 2), (across // 2, across - across // 2), (0, 0)
+            pixels = np.pad(pixels.astype(np.uint8, copy=False), bars)
         if self.transpose:
             pixels = pixels.swapaxes(0, 1)
         pixels = pixels[:: -1 if self.mirror_y else 1, :: -1 if self.mirror_x else 1]
         return np.ascontiguousarray(pixels, np.uint8)
+
+    def _fitted(self, frame: VideoFrame, pixel_aspect: Fraction | None) -> tuple[int, int]:
+        """The largest size within `stretched` that keeps the frame's shape."""
+        shape = Fraction(frame.width, frame.height)
+        shown = shape * (pixel_aspect or 1)
+        if _is_like(shape, *self.stored) or _is_like(shown, *self.stretched):
+            return self.stretched
+        width, height = self.stretched
+        return max(1, min(width, round(height * shown))), max(1, min(height, round(width / shown)))
+
+
+def _is_like(shape: Fraction, width: int, height: int) -> bool:
+    return abs(shape * height / width - 1) <= _SHAPE_TOLERANCE
 
 
 def has_alpha(frame: VideoFrame) -> bool:

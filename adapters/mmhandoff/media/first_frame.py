@@ -29,6 +29,7 @@ class FirstFrame:
 
 
 def first_frame(track: Track) -> Generator[None, None, FirstFrame]:
+    """`track` is of the first file alone, whose decoder may hold the frame back to its end."""
     frames: list[VideoFrame] = []
     is_sound = True
     for number, packet in track.packets():
@@ -43,7 +44,8 @@ def first_frame(track: Track) -> Generator[None, None, FirstFrame]:
     if not frames:
         raise InvalidRequestError("media.undecodable", "no frame of the video can be decoded")
     first = frames[0]
-    display = Display.of(first, track.stream.sample_aspect_ratio)
+    pixel_aspect = track.stream.sample_aspect_ratio or track.decoder.sample_aspect_ratio
+    display = Display.of(first, pixel_aspect)
     return FirstFrame(
         packet=first.pts if is_sound and not first.is_corrupt else None,
         display=display,

@@ -19,9 +19,11 @@ from mmhandoff.core.errors import InternalError, InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.media.first_frame import first_frame
 from mmhandoff.media.full_scan import FullScan, full_scan, read_scanned
+from mmhandoff.media.joined import Files, split_files
 from mmhandoff.media.last_frame import ends_whole
 from mmhandoff.media.packet_index import PacketIndex, index_packets, predict
 from mmhandoff.media.seeking import UnexpectedFrameError, read_predicted
+from mmhandoff.media.timing import Picks, Slots
 from mmhandoff.media.track import open_track
 
 Frames = Generator[NDArray[np.uint8] | None, None, None]
@@ -34,9 +36,11 @@ class VideoInfo:
     duration: float  # seconds: num_frames over the rate
     width: int  # as displayed: after pixel aspect and rotation
     height: int
+    slots: Slots | None = field(default=None, compare=False, repr=False)  # if the rate varies
 
 
-Sampler = Callable[[VideoInfo], Sequence[int]]
+# It gives the indices of frames, or picks them by time from the `slots`.
+Sampler = Callable[[VideoInfo], Sequence[int] | Picks]
 
 
 class MispredictedError(Exception):
@@ -53,7 +57,7 @@ class Replanned(MispredictedError):
 
 @dataclass(frozen=True)
 class _Video:
-    data: bytes | bytearray
+    files: Files
     choose: Sampler
     limits: Limits
     packet_index: PacketIndex
@@ -113,16 +117,18 @@ class VideoPlan:
         packet_index, indices = self._video.packet_index, self.indices
         scaler = VideoReformatter()
         slot = 0
-        with open_track(self._video.data, self._video.limits) as track:
+        with open_track(self._video.files, self._video.limits) as track:
             if self._scan is None:
                 decoded = read_predicted(track, packet_index, indices)
             else:
-                decoded = read_scanned(track, self._scan, indices[-1])
+                decoded = read_scanned(track, packet_index, self._scan, indices[-1])
             for found in decoded:
                 if found is None:
                     yield None
                 elif slot < len(indices) and found[0] == indices[slot]:
-                    pixels = packet_index.display.show(found[1], scaler)
+                    pixels = packet_index.display.show(
+                        found[1], track.decoder.sample_aspect_ratio, scaler
+                    )
                     while slot < len(indices) and found[0] == indices[slot]:
                         yield pixels
                         slot += 1
@@ -143,26 +149,27 @@ def plan_video(
     first frame, it yields the bytes that its decoder will hold. The sampler's exceptions pass
     through.
     """
-    with open_track(data, limits) as track:
+    files = yield from split_files(data)
+    with open_track(Files(data, files.bounds[:2]), limits) as track:
         first = yield from first_frame(track)
     width, height = first.display.size
     limits.enforce("image_pixels", width * height, f"pixels in a frame shown at {width}x{height}")
     # Opened again, so that the first frame's decoder is not held through the pauses.
-    with open_track(data, limits) as track:
-        packet_index = yield from index_packets(track, first)
-    video = _Video(data, choose, limits, packet_index)
-    needs_scan = exact or not packet_index.is_regular
-    if needs_scan or packet_index.container_hides_a_cut:
+    with open_track(files, limits) as track:
+        packet_index = yield from index_packets(track, data, first)
+    video = _Video(files, choose, limits, packet_index)
+    needs_scan, may_be_cut = exact or not packet_index.is_regular, packet_index.may_be_cut.any()
+    if needs_scan or may_be_cut:
         yield packet_index.decoder_bytes
-    if packet_index.container_hides_a_cut:
-        needs_scan |= not (yield from ends_whole(data, packet_index, limits))
+    if may_be_cut:
+        needs_scan |= not (yield from ends_whole(files, packet_index, limits))
     if needs_scan:
         return (yield from _plan_by_scan(video))
     return _sample(video, None)
 
 
 def _plan_by_scan(video: _Video) -> Generator[None, None, VideoPlan]:
-    with open_track(video.data, video.limits) as track:
+    with open_track(video.files, video.limits) as track:
         scan = yield from full_scan(track, video.packet_index)
     plan = _sample(video, scan)
     for index, seconds in zip(plan.indices, plan.times, strict=True):
@@ -178,10 +185,10 @@ def _sample(video: _Video, scan: FullScan | None) -> VideoPlan:
     order = predict(packet_index) if scan is None else scan.order
     timing = packet_index.timing(order, packet_index.stamps[order] if scan is None else scan.stamps)
     total = timing.num_frames
-    source = VideoInfo(
-        total, float(timing.rate), float(total / timing.rate), *packet_index.display.size
-    )
-    chosen = video.choose(source)
+    rate, size = timing.rate, packet_index.display.size
+    source = VideoInfo(total, float(rate), float(total / rate), *size, timing.slots())
+    picks = video.choose(source)
+    chosen = picks.indices if isinstance(picks, Picks) else picks
     video.limits.enforce("frames", len(chosen), "frames sampled from the video")
     indices = tuple(int(index) for index in chosen)
     if not indices:
@@ -193,7 +200,7 @@ def _sample(video: _Video, scan: FullScan | None) -> VideoPlan:
         raise InternalError(
             "media.bad_sampler", f"the sampler's indices decrease, or leave 0 to {total - 1}"
         )
-    times = tuple(map(timing.seconds, indices))
+    times = picks.times if isinstance(picks, Picks) else tuple(map(timing.seconds, indices))
     return VideoPlan(source, indices, times, packet_index.decoder_bytes, video, scan)
 
 

@@ -16,7 +16,7 @@ from av.video.frame import PictureType, VideoFrame
 from numpy.typing import NDArray
 
 from mmhandoff.media.packet_index import PacketIndex, predict
-from mmhandoff.media.track import Track, pass_over
+from mmhandoff.media.track import Track
 
 if TYPE_CHECKING:
     from mmhandoff.media.track import VideoPacket
@@ -37,6 +37,8 @@ def read_predicted(
     order = predict(packet_index)
     packets = track.packets()
     position = 0
+    # With no presentation times and no seeks, all that was predicted is the number of frames.
+    knows_order = packet_index.is_seekable or not packet_index.has_decoding_times
     index_of = np.full(len(packet_index.stamps), -1)
     index_of[order] = np.arange(len(order))
     for start, stop in _stretches(packet_index, order, index_of, indices):
@@ -45,7 +47,7 @@ def read_predicted(
         within = index_of[start:stop]
         expected = iter(order[np.sort(within[within >= floor])])
         try:
-            yield from pass_over(packets, start - position)
+            yield from track.pass_over(packets, start - position)
             for frame in _decode(track, islice(packets, stop - start)):
                 if frame is None:
                     yield None
@@ -54,7 +56,8 @@ def read_predicted(
                     continue
                 number = next(expected, -1)
                 false_start = start and number == start and not _is_fresh_start(frame)
-                if frame.pts != number or frame.is_corrupt or false_start:
+                misplaced = frame.pts != number if knows_order else number < 0
+                if misplaced or frame.is_corrupt or false_start:
                     raise UnexpectedFrameError
                 yield int(index_of[number]), frame
         except av.FFmpegError as error:
@@ -77,21 +80,28 @@ def _stretches(
     packet_index: PacketIndex,
     order: NDArray[np.int64],
     index_of: NDArray[np.int64],
-    indices: Iterable[int],
+    indices: Sequence[int],
 ) -> list[tuple[int, int]]:
     """Return the ranges of packets to decode, each from a key frame, in file order."""
     keys = np.flatnonzero(packet_index.is_key & packet_index.is_shown)
+    recordings, recording = packet_index.recordings(), packet_index.recording
     if not packet_index.is_seekable or np.any(np.diff(index_of[keys]) < 0):
-        return [(0, len(index_of))]
-    # Both ends are always decoded, since that is where files lose frames.
-    ends = (0, len(order) - 1, int(index_of[order.max()]))
-    visited = np.array(sorted({*ends, *indices}))
+        return recordings
+    # Both ends of each recording are always decoded, since that is where files lose frames.
+    firsts = np.flatnonzero(np.diff(recording[order], prepend=-1))
+    lasts = np.append(firsts[1:], len(order)) - 1
+    last_packets = np.maximum.reduceat(order, firsts)
+    visited = np.unique(np.concatenate([firsts, lasts, index_of[last_packets], indices]))
     starts = np.append(0, keys)[np.searchsorted(index_of[keys], visited, side="right")]
     if np.any(starts > order[visited]):
-        return [(0, len(index_of))]
+        return recordings
     stretches: list[tuple[int, int]] = []
     for start, last in zip(starts.tolist(), order[visited].tolist(), strict=True):
-        if stretches and start <= stretches[-1][1]:
+        if (
+            stretches
+            and start <= stretches[-1][1]
+            and recording[stretches[-1][0]] == recording[start]
+        ):
             start, stop = stretches.pop()
             last = max(last, stop - 1)
         stretches.append((start, last + 1))

@@ -13,6 +13,35 @@ from mmhandoff.core.errors import InvalidRequestError
 
 # Times that have been through Matroska stay rounded to this, in whatever container they end.
 _MILLISECOND = Fraction(1, 1000)
+# FFmpeg reads these containers' rates into small integers, and errs by up to this share.
+_RATE_ERRORS = {"matroska": Fraction(1, 1_000_000), "flv": Fraction(1, 10_000)}
+# A slot is never split finer than this for the sake of a few frames that come close together.
+_FINE_SLOT = Fraction(1, 30)
+_MAX_SLOTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Picks:
+    indices: tuple[int, ...]
+    times: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """A video whose rate varies, as it would play at a constant one."""
+
+    count: int
+    rate: float  # slots a second
+    _times: NDArray[np.float64]  # [frames]
+    _first_slots: NDArray[np.int64]  # [frames]: the slot nearest to each of those times
+
+    def pick(self, slots: Sequence[int]) -> Picks:
+        """The frame on show in each. One held over from an earlier slot takes this one's time."""
+        wanted = np.asarray(slots, np.int64)
+        indices = np.searchsorted(self._first_slots, wanted, side="right") - 1
+        is_held = self._first_slots[indices] < wanted
+        times = np.where(is_held, wanted / self.rate, self._times[indices])
+        return Picks(tuple(indices.tolist()), tuple(times.tolist()))
 
 
 @dataclass(frozen=True)
@@ -26,6 +55,34 @@ class Timing:
         if self.ticks is None:
             return index / float(self.rate)
         return float(int(self.ticks[index]) * self.tick)
+
+    def slots(self) -> Slots | None:
+        """None at a constant rate, where each frame is a slot."""
+        if self.ticks is None:
+            return None
+        gaps = np.diff(self.ticks)
+        gaps, duration = gaps[gaps > 0], self.num_frames / self.rate
+        shortest, usual = int(gaps.min()) * self.tick, int(np.median(gaps)) * self.tick
+        rate = 1 / max(shortest, min(usual, _FINE_SLOT), duration / _MAX_SLOTS)
+        times = self.ticks * float(self.tick.numerator) / self.tick.denominator
+        first_slots = np.floor(times * float(rate) + 0.5).astype(np.int64)
+        count = max(round(duration * rate), int(first_slots[-1]) + 1)
+        return Slots(count, float(rate), times, first_slots)
+
+
+def close_up(
+    stamps: NDArray[np.int64], lengths: NDArray[np.int64], recording: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Start each recording as the last frame of the one before it ends. All are [frames]."""
+    gaps, is_join = np.diff(stamps), np.diff(recording) > 0
+    if not is_join.any():
+        return stamps
+    # Where no length is stated, the recording's shortest gap stands in, if it has any.
+    ends, never = np.flatnonzero(is_join), np.iinfo(np.int64).max
+    within = np.where(is_join, never, gaps)[: ends[-1] + 1]
+    shortest = np.minimum.reduceat(within, np.append(0, ends[:-1] + 1))
+    gaps[ends] = np.where(lengths[ends] > 0, lengths[ends], shortest * (shortest < never))
+    return np.append(0, np.cumsum(gaps))
 
 
 def find_timing(
@@ -51,10 +108,10 @@ def find_timing(
     return Timing(count, count / ((span + last_ticks) * tick), tick, ticks)
 
 
-def restore_ntsc(rate: Fraction) -> Fraction:
-    """FFmpeg reads a Matroska rate into small integers, so 60000/1001 arrives as 19001/317."""
+def restore_ntsc(rate: Fraction, container: str) -> Fraction:
+    """From Matroska, 60000/1001 arrives as 19001/317."""
     ntsc = Fraction(round(rate * Fraction(1001, 1000)) * 1000, 1001)
-    return ntsc if abs(ntsc - rate) < rate / 1_000_000 else rate
+    return ntsc if abs(ntsc - rate) < rate * _RATE_ERRORS.get(container, 0) else rate
 
 
 def _keeps_to(rate: Fraction, ticks: NDArray[np.int64], tick: Fraction) -> bool:

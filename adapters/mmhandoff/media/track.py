@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import islice
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -20,12 +20,17 @@ from mmhandoff.core.limits import Limits
 from mmhandoff.media.buffer import BufferFile
 from mmhandoff.media.footprint import num_threads
 from mmhandoff.media.image import image_format
+from mmhandoff.media.joined import Files
 
 if TYPE_CHECKING:
     VideoPacket = av.Packet[VideoStream]
 
 # None of these follows a reference to another file. Were one to try, no protocol is allowed.
-_CONFINED = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
+_CONTAINERS = (
+    {"format_whitelist": "mov,matroska,avi,mpegts,gif,asf,ogg"},
+    # These list no tracks in a header, so FFmpeg would try their frames with no cap on pixels.
+    {"format_whitelist": "flv,live_flv,mpeg", "codec_whitelist": "none"},
+)
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 # FFmpeg counts its padding of a frame as pixels, so its cap stands a little above the exact one.
 _PADDING_PIXELS = 1 << 21
@@ -36,37 +41,69 @@ PACKETS_PER_PAUSE = 256
 class Track:
     """One pass over the packets of a video, each of which may be decoded or passed over."""
 
-    def __init__(self, container: InputContainer, file: BufferFile, limits: Limits) -> None:
-        self.stream = _picture_stream(container)
-        self.format = container.format.name.partition(",")[0]
-        self.decoder = self.stream.codec_context
-        self._container = container
-        self._file = file
-        self._limits = limits
-        self._check_size(self.decoder.width, self.decoder.height)
-        self.decoder.options = _pixel_cap(limits)
+    def __init__(self, files: Files, limits: Limits) -> None:
+        self._files, self._limits = files, limits
+        self._is_hurried = False
+        self._open(0)
+
+    def _open(self, file_number: int) -> None:
+        """Go on to one of the joined files. Each has its own stream and decoder."""
+        start, stop = self._files.bounds[file_number : file_number + 2]
+        self._file = BufferFile(memoryview(self._files.data)[start:stop])
+        what = f"the file that is joined on at byte {start}" if start else "the file"
+        with ExitStack() as on_error:
+            container = on_error.enter_context(_open_container(self._file, self._limits, what))
+            stream = _picture_stream(container, what)
+            self._check_size(stream.codec_context.width, stream.codec_context.height)
+            on_error.pop_all()
+        self._container, self.stream, self.decoder = container, stream, stream.codec_context
+        self.file_number = file_number
+        self.format = container.format.name.partition(",")[0].removeprefix("live_")
+        self.decoder.options = _pixel_cap(self._limits)
         self.decoder.thread_count = 1
+        if self._is_hurried:
+            self.hurry()
 
     def hurry(self) -> None:
         """Decode on several threads if there are cores to spare, and make every fault an error."""
+        self._is_hurried = True
         self.decoder.options["err_detect"] = "explode"
         self.decoder.thread_type = av.codec.context.ThreadType.AUTO
         self.decoder.thread_count = num_threads(self.decoder)
 
     def close(self) -> None:
         """PyAV frees a decoder only with its last reference, and this object may live on."""
+        self._container.close()
         del self.stream, self.decoder
 
     def packets(self) -> Iterator[tuple[int, VideoPacket]]:
-        """Number the packets in file order. The numbers are the same on every pass."""
-        try:
+        """Number the packets in file order. The numbers are the same on every pass.
+
+        Drain the decoder after a file's last packet, since the next packet brings another.
+        """
+        numbers = count()
+        for file_number in range(len(self._files.bounds) - 1):
+            if file_number:
+                self._container.close()
+                self._open(file_number)
             # An empty packet would tell the decoder that the stream has ended.
-            yield from enumerate(filter(attrgetter("size"), self._container.demux(self.stream)))
-        except av.FFmpegError:
-            if self._file.read(1):  # Otherwise the file is only cut short.
-                raise
-        except IndexError:
-            return  # After the last packet, PyAV trips over streams that appeared midway.
+            packets = filter(attrgetter("size"), self._container.demux(self.stream))
+            try:
+                for packet, number in zip(packets, numbers, strict=False):
+                    yield number, packet
+            except av.FFmpegError:
+                if self._file.read(1):  # Otherwise the file is only cut short.
+                    raise
+            except IndexError:
+                pass  # After the last packet, PyAV trips over streams that appeared midway.
+
+    def pass_over(self, packets: Iterator[tuple[int, VideoPacket]], count: int) -> Iterator[None]:
+        """Drop the next `count` packets, with pauses."""
+        file_number = self.file_number
+        for number, _ in islice(packets, count):
+            if number % PACKETS_PER_PAUSE == 0 or file_number != self.file_number:
+                file_number = self.file_number
+                yield None
 
     def decode(self, number: int, packet: VideoPacket) -> list[VideoFrame]:
         """Return the frames that are now ready. A frame's `pts` is the number of its packet."""
@@ -75,9 +112,10 @@ class Track:
 
     def drain(self) -> list[VideoFrame]:
         """Return the frames still held back, and get ready to start again at a key frame."""
-        frames = self._decode(None)
-        self.decoder.flush_buffers()
-        return frames
+        try:
+            return self._decode(None)
+        finally:
+            self.decoder.flush_buffers()
 
     def _decode(self, packet: VideoPacket | None) -> list[VideoFrame]:
         had_size = self.decoder.width > 0
@@ -105,38 +143,18 @@ class Track:
         self._limits.enforce("image_pixels", width * height, f"pixels in a {width}x{height} frame")
 
 
-def pass_over(packets: Iterator[tuple[int, VideoPacket]], count: int) -> Iterator[None]:
-    """Drop the next `count` packets, with pauses."""
-    for number, _ in islice(packets, count):
-        if number % PACKETS_PER_PAUSE == 0:
-            yield None
-
-
 @contextmanager
-def open_track(data: bytes | bytearray, limits: Limits) -> Iterator[Track]:
+def open_track(files: Files, limits: Limits) -> Iterator[Track]:
     """FFmpeg's errors, from here or from the body of the `with`, leave as typed ones."""
     # FFmpeg opens HEIC and AVIF as MP4, and would give one tile for the whole picture.
-    if (kind := image_format(bytes(data[:256]))) not in (None, "GIF"):
+    if (kind := image_format(bytes(files.data[:256]))) not in (None, "GIF"):
         raise InvalidRequestError(
             "media.undecodable", f"the file is an image ({kind}), not a video"
         )
-    file = BufferFile(data)
+    if not files.data:
+        raise InvalidRequestError("media.undecodable", "the file is empty")
     try:
-        # Opening decodes a few frames to learn about the streams, so it needs the cap too.
-        container = av.open(
-            file,
-            "r",
-            options=_pixel_cap(limits),
-            container_options=_CONFINED,
-            metadata_errors="replace",
-        )
-    except av.FFmpegError as error:
-        cause = "not an MP4, MOV, MKV, WebM, AVI, MPEG-TS or GIF video, or its index is missing"
-        raise InvalidRequestError(
-            "media.undecodable", f"the file is {cause if data else 'empty'}"
-        ) from error
-    try:
-        with container, memory_errors(), closing(Track(container, file, limits)) as track:
+        with memory_errors(), closing(Track(files, limits)) as track:
             yield track
     except av.FFmpegError as error:
         raise InvalidRequestError(
@@ -152,14 +170,33 @@ def memory_errors() -> Iterator[None]:
         raise OverloadedError("media.out_of_memory", "no memory is free for the video") from error
 
 
+def _open_container(file: BufferFile, limits: Limits, what: str) -> InputContainer:
+    for allowed in _CONTAINERS:
+        file.seek(0)
+        with suppress(av.FFmpegError):
+            # Opening decodes a few frames to learn about the streams, so it needs the cap too.
+            return av.open(
+                file,
+                "r",
+                options=_pixel_cap(limits),
+                container_options=allowed | {"protocol_whitelist": "none"},
+                metadata_errors="replace",
+            )
+    raise InvalidRequestError(
+        "media.undecodable",
+        f"{what} is not an MP4, MOV, MKV, WebM, AVI, WMV, FLV, Ogg, MPEG-TS, MPEG-PS or GIF "
+        "video, or its index is missing",
+    )
+
+
 def _pixel_cap(limits: Limits) -> dict[str, str]:
     return {"max_pixels": str(min(limits.max_image_pixels + _PADDING_PIXELS, 2**31 - 1))}
 
 
-def _picture_stream(container: InputContainer) -> VideoStream:
+def _picture_stream(container: InputContainer, what: str) -> VideoStream:
     footage = [s for s in container.streams.video if not s.disposition & _NOT_FOOTAGE]
     if not footage:
-        raise InvalidRequestError("media.no_video_stream", "the file has no video track")
+        raise InvalidRequestError("media.no_video_stream", f"{what} has no video track")
     chosen = next((s for s in footage if s.disposition & Disposition.default), footage[0])
     if chosen.codec_context is None:
         raise InvalidRequestError("media.unsupported", "there is no decoder for the video's codec")

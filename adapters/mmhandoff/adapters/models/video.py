@@ -15,7 +15,7 @@ from mmhandoff.adapters.models.options import SAMPLING
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array
-from mmhandoff.media import VideoInfo, decode_video, plan_video
+from mmhandoff.media import Picks, Sampler, VideoInfo, decode_video, plan_video
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +107,7 @@ def check_sampled(content: SampledVideo | PlannedVideo, options: Options, family
         )
 
 
-def _chooser(
-    options: Options, sampler: Any, family: Family, limits: Limits
-) -> Callable[[VideoInfo], Sequence[int]]:
+def _chooser(options: Options, sampler: Any, family: Family, limits: Limits) -> Sampler:
     wanted, asked = _asked(options)
     if wanted is False and asked:
         message = f"{min(asked)} has no effect when do_sample_frames is false"
@@ -125,8 +123,16 @@ def _chooser(
     return lambda source: _choose(source, asked, sampler) if wanted else range(source.num_frames)
 
 
-def _choose(source: VideoInfo, asked: Options, sampler: Any) -> Sequence[int]:
-    facts = VideoMetadata(source.num_frames, source.fps, duration=source.duration)
+def _choose(source: VideoInfo, asked: Options, sampler: Any) -> Sequence[int] | Picks:
+    """A sampler spreads its picks by index, so it is shown only videos of a constant rate."""
+    slots = source.slots
+    if slots is None or asked.get("num_frames") == source.num_frames:
+        return _spread(source.num_frames, source.fps, source.duration, asked, sampler)
+    return slots.pick(_spread(slots.count, slots.rate, source.duration, asked, sampler))
+
+
+def _spread(count: int, fps: float, duration: float, asked: Options, sampler: Any) -> Sequence[int]:
+    facts = VideoMetadata(count, fps, duration=duration)
     if "min_frames" in asked or "max_frames" in asked:
         # Qwen3-VL's sampler accepts these arguments, and then reads only its attributes.
         sampler = type(sampler)(**sampler.to_dict() | _frame_bounds(asked))
@@ -137,8 +143,8 @@ def _choose(source: VideoInfo, asked: Options, sampler: Any) -> Sequence[int]:
             raise InvalidRequestError("options.invalid", str(error)) from None
         # Qwen2-VL's sampler fails when it rounds the count to none, or to more than there are.
         most = asked.get("num_frames") or asked.get("max_frames") or sampler.temporal_patch_size
-        return range(min(source.num_frames, most))
-    return [min(index, source.num_frames - 1) for index in indices]
+        return range(min(count, most))
+    return [min(index, count - 1) for index in indices]
 
 
 def _frame_bounds(asked: Options) -> dict[str, int]:

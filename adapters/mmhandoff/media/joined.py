@@ -1,0 +1,83 @@
+"""Finds in a video's bytes where one recording was joined to the end of another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmhandoff.core.errors import InvalidRequestError
+
+# FFmpeg stops at a second one of these, or takes it for a frame.
+_FILE_HEADERS = (
+    re.compile(rb"FLV\x01[\x00-\x07]\x00{3}\x09\x00{4}"),
+    re.compile(rb"OggS\x00\x02\x00{8}"),
+    re.compile(re.escape(bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c"))),  # ASF
+)
+_HEADER_BYTES = 16
+_BYTES_PER_PAUSE = 1 << 20
+_MAX_FILES = 1024
+
+_TS_BYTES, _TS_SYNC, _TS_PADDING = 188, 0x47, 0x1FFF
+_TS_STRIDES = (188, 192, 204)  # plain, with arrival times, and with error correction
+_TS_LOOK_BACK = 4096  # packets: enough to meet the tables again
+
+
+@dataclass(frozen=True)
+class Files:
+    """One file, or several of one container that were joined end to end."""
+
+    data: bytes | bytearray
+    bounds: tuple[int, ...]  # where each begins, and where the last ends
+
+
+def split_files(data: bytes | bytearray) -> Generator[None, None, Files]:
+    starts, last = [0], 0
+    if header := next((header for header in _FILE_HEADERS if header.match(data)), None):
+        for chunk in range(1, len(data), _BYTES_PER_PAUSE):
+            yield None
+            for found in header.finditer(data, chunk, chunk + _BYTES_PER_PAUSE + _HEADER_BYTES):
+                # An Ogg file opens with one such page for each of its tracks.
+                is_next_track = data.rfind(b"OggS", last, found.start()) == last
+                if found.start() > last and not is_next_track:
+                    starts.append(found.start())
+                last = found.start()
+            if len(starts) > _MAX_FILES:
+                raise InvalidRequestError(
+                    "media.unsupported", f"the video is joined from more than {_MAX_FILES} files"
+                )
+    return Files(data, (*starts, len(data)))
+
+
+def is_spliced(transport_stream: bytes | bytearray, position: int | None) -> bool:
+    """Whether the frame at `position` fails to follow on from the one before it.
+
+    A muxer counts the packets of each track and table, modulo 16. FFmpeg checks only the picture's
+    count, which runs on by chance at one join in 16.
+    """
+    if position is None:
+        return False
+    data = np.frombuffer(transport_stream, np.uint8)
+    for stride in _TS_STRIDES:
+        # FFmpeg's position is a stride before the packet's end.
+        newest = position + stride - _TS_BYTES
+        starts = np.arange(newest, -1, -stride)[:_TS_LOOK_BACK]
+        if newest + 6 <= len(data) and np.all(data[starts[:4]] == _TS_SYNC):
+            break
+    else:
+        return True
+    sync, high, low, flags, extra, marks = data[starts + np.arange(6)[:, None]].astype(int)
+    pids = (high & 0x1F) << 8 | low
+    is_counted = (flags & 0x10 > 0) & (pids != _TS_PADDING)
+    is_marked = (flags & 0x20 > 0) & (extra > 0) & (marks & 0x80 > 0)  # "discontinuity"
+    since = next(iter(np.flatnonzero(is_counted & (pids == pids[0]))[1:]), len(pids))
+    if np.any(sync[: since + 1] != _TS_SYNC) or is_marked[:since].any():
+        return True
+    # Sorted by track, each packet stands just ahead of the one that came before it.
+    counted = np.flatnonzero(is_counted & (sync == _TS_SYNC))
+    counted = counted[np.argsort(pids[counted], kind="stable")]
+    later, earlier = counted[:-1], counted[1:]
+    skips = (pids[later] == pids[earlier]) & ((flags[later] - flags[earlier]) % 16 != 1)
+    return bool(np.any(skips & (later < since)))
