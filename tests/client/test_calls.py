@@ -136,6 +136,23 @@ def test_a_wrong_address_is_named(qwen_services):
         client.encode(ask("x"))
 
 
+async def test_rows_are_fetched_from_services_whose_limits_were_raised(rig):
+    limits, videos = Limits(max_items=300), [synthetic.recipe(1, seed=seed) for seed in range(300)]
+    async with rig.here(limits=limits, prefill={"limits": limits}) as client:
+        async with await client.encode(synthetic.request(*videos)) as leased:
+            fetched = await client.fetch(leased)
+        answer = await client.generate(fetched, synthetic.request()).result()
+    assert (fetched.leases, answer.token_ids) == ((), rig.expected(*videos))
+
+
+async def test_a_handoff_that_claims_more_rows_than_memory_is_refused(rig):
+    videos, width = [synthetic.recipe(1 << 15)], (1 << 32) - 1
+    async with rig.here() as client, await client.encode(synthetic.request(*videos)) as handoff:
+        wide = edit(handoff, "model.hidden_size", width)
+        with refused("limit.held_bytes", kind=LimitExceededError):
+            await client.fetch(edit(wide, "items.0.rows.shape", (1 << 15, width)))
+
+
 async def test_a_refusal_of_a_large_upload_always_arrives_with_its_rule(rig):
     large = {"type": "video", "video": bytes(32 << 20)}
     async with rig.here(limits=Limits(max_media_bytes=1 << 20)) as client:

@@ -1,22 +1,24 @@
-"""A TCP relay on loopback that damages what the server sends."""
+"""A TCP relay on loopback that damages what the server sends, or is slow."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
 
 
 @asynccontextmanager
-async def relay(target, damage):
+async def relay(target, damage=lambda data, _: data, bytes_per_second=None):
     """`damage(data, bytes_before)` gives what to pass on, or None to cut the connection.
 
     `target` is called for each connection, since the server may need the relay's address first.
     """
-    writers = []
+    writers, step = [], 1 << (12 if bytes_per_second else 16)
 
     async def pump(reader, writer, change):
         sent = 0
         with suppress(OSError):
-            while (data := await reader.read(1 << 16)) and (out := change(data, sent)) is not None:
+            while (data := await reader.read(step)) and (out := change(data, sent)) is not None:
                 sent += len(data)
+                if bytes_per_second:
+                    await asyncio.sleep(len(data) / bytes_per_second)
                 writer.write(out)
                 await writer.drain()
         writer.close()

@@ -12,11 +12,13 @@ from mmhandoff.client.answer import Answer, AsyncStream, Delta, Emit
 from mmhandoff.client.connections import Connections, Deadline
 from mmhandoff.client.encoders import AsyncEncoded, Encoders
 from mmhandoff.client.fields import Request, snapshot
-from mmhandoff.client.prefill import PrefillPeer
+from mmhandoff.client.prefill import Prefills
 from mmhandoff.client.request import ChatUpload, read_chat, weight_of_body
 from mmhandoff.client.sampling import read_sampling
 from mmhandoff.core.errors import InvalidRequestError, LeaseLostError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.rpc import fork
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import Tls
 from mmhandoff.rpc.metadata import REQUEST_ID_FORM, traced
 from mmhandoff.rpc.offload import off_loop
@@ -26,27 +28,29 @@ _log = logging.getLogger("mmhandoff.client")
 
 
 class AsyncClient:
-    """Talks to encoders, a prefill service or both, at gRPC targets: "host:port" or "unix:PATH".
+    """Talks to encoders, prefill services or both, at gRPC targets: "host:port" or "unix:PATH".
 
     A request is an OpenAI chat body. A timeout is in seconds, covers the whole call and reaches
     the services, as does a `request_id`, for their logs. Every failure is an `MMHandoffError`.
     If requests come from strangers, set `local_files=False`, so that a path or a file URL in one
-    is refused rather than read.
+    is refused rather than read. A service is pinged every `keepalive_seconds` during a call, or
+    never if that is 0, and is given twice as long to answer.
     """
 
     def __init__(
         self,
         *,
         encoder: str | Sequence[str] | None = None,
-        prefill: str | None = None,
+        prefill: str | Sequence[str] | None = None,
         tls: Tls | None = None,
         token: str | None = None,
         local_files: bool = True,
+        keepalive_seconds: float = KEEPALIVE_SECONDS,
     ) -> None:
         self._local_files = local_files
-        self._connections = Connections(tls, token)
+        self._connections = Connections(tls, token, keepalive_seconds)
         self._encoders = Encoders(encoder, self._connections)
-        self._prefill = PrefillPeer(prefill, self._connections)
+        self._prefill = Prefills(prefill, self._connections)
         self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
         # Early handoffs, by `id`, for as long as the caller keeps what `encode` returned.
         self._early = weakref.WeakValueDictionary[int, AsyncEncoded]()
@@ -93,7 +97,7 @@ class AsyncClient:
         with _traced("encode", request_id):
             upload = await self._read(snapshot(request))
             encoded = await self._encoders.encode(upload, early, deadline)
-        if self._prefill.address and any(lease.pending for lease in encoded.handoff.leases):
+        if self._prefill.peers and any(lease.pending for lease in encoded.handoff.leases):
             encoded._upload = upload
             self._early[id(encoded.handoff)] = encoded
         return encoded
@@ -136,7 +140,7 @@ class AsyncClient:
 
     async def check(self, handoff: Handoff, *, timeout: float | None = None) -> None:
         """Raise what `generate` would for a broken rule, without fetching or running anything."""
-        await self._prefill.check(handoff, Deadline(timeout).left)
+        await self._prefill.check(handoff, Deadline(timeout))
 
     async def fetch(self, handoff: Handoff, *, timeout: float | None = None) -> Handoff:
         """The same handoff with its rows inline, read from one of this client's encoders."""
@@ -162,10 +166,14 @@ class AsyncClient:
     async def prefill_info(
         self, *, timeout: float | None = None
     ) -> prefill_pb2.PrefillServiceInfoResponse:
-        return await self._prefill.info(Deadline(timeout).left)
+        """From the first of the prefill services that answers."""
+        deadline = Deadline(timeout)
+        return await self._prefill.any(lambda peer: peer.info(deadline.left))
 
     async def close(self) -> None:
         """Cancel this client's streams and close its connections."""
+        if fork.has_lost_grpc():  # they are the parent's
+            return
         await asyncio.gather(*(stream.cancel() for stream in list(self._streams)))
         await self._connections.close()
 

@@ -14,21 +14,28 @@ from mmhandoff.client.async_client import AsyncClient
 from mmhandoff.client.encoders import AsyncEncoded
 from mmhandoff.client.fields import Request
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.rpc import fork
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import Tls
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork drops the thread
-_loops_lock = threading.Lock()
+# By process, since a fork drops the thread. There is no lock, which a fork could leave held.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    if (pid := os.getpid()) not in _loops:
+        if _loops.setdefault(pid, loop := asyncio.new_event_loop()) is loop:
+            threading.Thread(target=loop.run_forever, name="mmhandoff", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[pid]
 
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:
-    with _loops_lock:
-        if (loop := _loops.get(os.getpid())) is None:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="mmhandoff", daemon=True).start()
-    future = asyncio.run_coroutine_threadsafe(work, loop)
+    future = asyncio.run_coroutine_threadsafe(work, _loop())
     try:
         return future.result()
     finally:
@@ -55,6 +62,7 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
+        fork.require_grpc()
         try:
             return _wait(self._stream.__anext__())
         except StopAsyncIteration:
@@ -62,11 +70,13 @@ class Stream:
 
     def result(self) -> Answer:
         """Wait for the end. The answer is whole, however much has been iterated over."""
+        fork.require_grpc()
         return _wait(self._stream.result())
 
     def cancel(self) -> None:
         """Stop the work, and release what the call holds. After the end it does nothing."""
-        _wait(self._stream.cancel())
+        if not fork.has_lost_grpc():  # the call is the parent's
+            _wait(self._stream.cancel())
 
     def __enter__(self) -> Stream:
         return self
@@ -101,13 +111,19 @@ class Client:
         self,
         *,
         encoder: str | Sequence[str] | None = None,
-        prefill: str | None = None,
+        prefill: str | Sequence[str] | None = None,
         tls: Tls | None = None,
         token: str | None = None,
         local_files: bool = True,
+        keepalive_seconds: float = KEEPALIVE_SECONDS,
     ) -> None:
         self._client = AsyncClient(
-            encoder=encoder, prefill=prefill, tls=tls, token=token, local_files=local_files
+            encoder=encoder,
+            prefill=prefill,
+            tls=tls,
+            token=token,
+            local_files=local_files,
+            keepalive_seconds=keepalive_seconds,
         )
 
     def chat(

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import grpc
 
 from mmhandoff.core.errors import CallCancelledError, InvalidRequestError
-from mmhandoff.rpc.channels import open_channel
+from mmhandoff.rpc import fork
+from mmhandoff.rpc.channels import open_channel, shared_options
 from mmhandoff.rpc.credentials import Tls, valid_token
 from mmhandoff.rpc.metadata import Metadata, outgoing
 
@@ -35,9 +36,11 @@ class Link:
 
 
 class Connections:
-    def __init__(self, tls: Tls | None, token: str | None) -> None:
+    def __init__(self, tls: Tls | None, token: str | None, keepalive_seconds: float) -> None:
+        shared_options(keepalive_seconds)  # a wrong value is found now, not by the first call
         self.token = None if token is None else valid_token(token, "the token")
         self._tls = tls
+        self._keepalive_seconds = keepalive_seconds
         self._is_closed = False
         # A channel belongs to one loop, and a client may outlive an `asyncio.run`.
         self._channels: dict[asyncio.AbstractEventLoop, dict[str, Link]] = {}
@@ -47,13 +50,14 @@ class Connections:
 
     @contextmanager
     def link(self, address: str) -> Iterator[Link]:
+        fork.require_grpc()
         if self._is_closed:
             raise InvalidRequestError("argument.invalid", "this client has been closed")
         for ended in [loop for loop in self._channels if loop.is_closed()]:
             del self._channels[ended]
         channels = self._channels.setdefault(asyncio.get_running_loop(), {})
         if address not in channels:
-            channels[address] = Link(open_channel(address, self._tls))
+            channels[address] = Link(open_channel(address, self._tls, self._keepalive_seconds))
         try:
             yield channels[address]
         except (asyncio.CancelledError, grpc.aio.UsageError):
@@ -66,11 +70,6 @@ class Connections:
         self._is_closed = True
         for link in self._channels.pop(asyncio.get_running_loop(), {}).values():
             await link.channel.close(None)
-
-
-def no_address(service: str) -> InvalidRequestError:
-    message = f"this call needs a client that was given {service}=ADDRESS"
-    return InvalidRequestError("argument.invalid", message)
 
 
 class Deadline:

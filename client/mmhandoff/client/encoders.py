@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,8 +13,9 @@ import grpc
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from mmhandoff.client.answer import named_timings
-from mmhandoff.client.connections import Connections, Deadline, Link, no_address
+from mmhandoff.client.connections import Connections, Deadline, Link
 from mmhandoff.client.fetch import with_rows_inline
+from mmhandoff.client.peers import Peer, first_to_answer, listed, no_address
 from mmhandoff.client.request import ChatUpload
 from mmhandoff.core import wire
 from mmhandoff.core.errors import (
@@ -23,17 +23,16 @@ from mmhandoff.core.errors import (
     InvalidRequestError,
     LeaseLostError,
     MMHandoffError,
-    OverloadedError,
     UnavailableError,
 )
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.rpc import fork
 from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 
 _UPLOAD_BYTES = 1 << 20
-_DOWN_SECONDS = 5.0
 
 _log = logging.getLogger("mmhandoff.client")
 
@@ -45,24 +44,8 @@ _releases: set[asyncio.Task[None]] = set()  # a task that nobody holds may be co
 T = TypeVar("T")
 
 
-# Another encoder is tried after these. If all fail, the kind that comes first here is raised: an
-# overload has a hint, and a lease is lost only if every encoder says so.
-_PASSING = (OverloadedError, UnavailableError, LeaseLostError)
-
-
-class EncoderPeer:
-    def __init__(self, address: str, connections: Connections) -> None:
-        self.address = address
-        self._connections = connections
-        self._down_until = 0.0
-
-    @property
-    def is_down(self) -> bool:
-        """It failed a moment ago, so it is tried last, and not waited for."""
-        return time.monotonic() < self._down_until
-
-    def mark_down(self) -> None:
-        self._down_until = time.monotonic() + _DOWN_SECONDS
+class EncoderPeer(Peer):
+    kind = "encoder"
 
     async def info(self, timeout: float | None) -> encoder_pb2.EncoderServiceInfoResponse:
         request = encoder_pb2.EncoderServiceInfoRequest()
@@ -164,6 +147,8 @@ class AsyncEncoded:
         return self.handoff
 
     async def __aexit__(self, *_: object) -> None:
+        if fork.has_lost_grpc():  # the leases are the parent's
+            return
         self._let_go()
         if self._releasing and not self._peer.is_down:
             left = self._deadline.left
@@ -195,32 +180,26 @@ class AsyncEncoded:
 
 class Encoders:
     def __init__(self, addresses: str | Sequence[str] | None, connections: Connections) -> None:
-        listed = [addresses] if isinstance(addresses, str) else list(addresses or ())
-        if not all(isinstance(address, str) for address in listed):
-            message = f"encoder is {addresses!r:.80}, not an address or a list of addresses"
-            raise InvalidRequestError("argument.invalid", message)
-        self._peers = [EncoderPeer(each, connections) for each in dict.fromkeys(listed) if each]
+        self._peers = [EncoderPeer(each, connections) for each in listed(addresses, "encoder")]
 
     async def encode(self, upload: ChatUpload, early: bool, deadline: Deadline) -> AsyncEncoded:
         """Rendezvous hashing: all clients agree, and an encoder that leaves moves only its own."""
-        peers = self._peers
+        peers = self._all()
         if len(peers) > 1:
             key = await off_loop(sum(map(len, upload.uploads)), _routing_key, upload)
             peers = sorted(peers, key=lambda peer: xxh3_64_intdigest(key + peer.address.encode()))
 
-        return await _first_to_answer(peers, lambda peer: peer.encode(upload, early, deadline.left))
+        return await first_to_answer(peers, lambda peer: peer.encode(upload, early, deadline.left))
 
     async def any(self, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
-        return await _first_to_answer(self._peers, call)
+        return await first_to_answer(self._all(), call)
 
     async def holder(self, handoff: Handoff, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
-        return await _first_to_answer(self._may_hold(handoff), call)
+        return await first_to_answer(self._may_hold(handoff), call)
 
     async def release(self, handoff: Handoff, timeout: float | None) -> None:
         """An encoder does not say whether a lease was its own, so each that may hold it is told."""
-        if not (peers := self._may_hold(handoff)):
-            raise no_address("encoder")
-        calls = (peer.release(_release_of(handoff), timeout) for peer in peers)
+        calls = (peer.release(_release_of(handoff), timeout) for peer in self._may_hold(handoff))
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if outcome:
                 raise outcome
@@ -228,25 +207,12 @@ class Encoders:
     def _may_hold(self, handoff: Handoff) -> list[EncoderPeer]:
         # Only this client's own encoders are called, whatever address a handoff names.
         named = {lease.address for lease in handoff.leases}
-        return [peer for peer in self._peers if peer.address in named] or self._peers
+        return [peer for peer in self._peers if peer.address in named] or self._all()
 
-
-async def _first_to_answer(
-    peers: Sequence[EncoderPeer], call: Callable[[EncoderPeer], Awaitable[T]]
-) -> T:
-    failures: list[MMHandoffError] = []
-    for peer in sorted(peers, key=lambda peer: peer.is_down):
-        try:
-            return await call(peer)
-        except _PASSING as error:
-            failures.append(error)
-            if isinstance(error, UnavailableError):
-                peer.mark_down()
-            if len(failures) < len(peers) and not isinstance(error, LeaseLostError):
-                _log.warning("trying another encoder after %s at %s", error.rule, peer.address)
-    if not failures:
-        raise no_address("encoder")
-    raise min(failures, key=lambda error: _PASSING.index(type(error)))
+    def _all(self) -> list[EncoderPeer]:
+        if not self._peers:
+            raise no_address("encoder")
+        return self._peers
 
 
 def _new_stub(channel: grpc.aio.Channel) -> encoder_pb2_grpc.EncoderServiceAsyncStub:

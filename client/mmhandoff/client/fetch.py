@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import partial
 
 import grpc
 
 from mmhandoff.core.checked import check
+from mmhandoff.core.errors import LimitExceededError
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array, InlineBytes, bytes_of, checksum
 from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.transport.arena import Arena
@@ -17,18 +20,29 @@ from mmhandoff.transport.grpc_stream import GrpcReceiver
 from mmhandoff.transport.reader import Intake, RowReader
 
 _COPY_BYTES = 1 << 20
+# Limits are for the services to set, and the handoff is in this process's memory already.
+_NO_LIMITS = Limits(**{limit.name: 1 << 62 for limit in fields(Limits)})
 
 
 async def with_rows_inline(
     handoff: Handoff, channel: grpc.aio.Channel, token: str | None, timeout: float | None
 ) -> Handoff:
-    checked = await off_loop(weight_of(handoff), check, handoff)
+    checked = await off_loop(weight_of(handoff), partial(check, handoff, limits=_NO_LIMITS))
     sizes = [item.rows.num_bytes for item in handoff.items]
     # This call's own memory, so a copy that outlasts a cancellation disturbs nobody.
-    intake = Intake(lambda _: channel, [GrpcReceiver()], Arena(Arena.size_for(sizes)), token)
+    intake = Intake(lambda _: channel, [GrpcReceiver()], _room_for(sizes), token)
     async with RowReader(checked, intake, timeout) as reader:
         rows = await reader.read(checked.window(0, checked.num_tokens))
         return await off_loop(sum(sizes), _inlined, handoff, rows)
+
+
+def _room_for(sizes: Sequence[int]) -> Arena:
+    """No page is touched until the leases have confirmed these sizes."""
+    try:
+        return Arena(Arena.size_for(sizes))
+    except (OSError, OverflowError):
+        message = f"the handoff's rows take {sum(sizes)} bytes, which this process cannot hold"
+        raise LimitExceededError("limit.held_bytes", message, "items") from None
 
 
 def _inlined(handoff: Handoff, rows: Sequence[Array]) -> Handoff:

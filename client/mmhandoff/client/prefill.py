@@ -1,19 +1,23 @@
-"""The calls that the SDK makes on one prefill service."""
+"""The SDK's prefill services: the calls on one, and the choice among several."""
 
 from __future__ import annotations
 
 import asyncio
+import secrets
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import grpc
 
 from mmhandoff.client.answer import Answer, Delta, Emit, assemble, read_delta
-from mmhandoff.client.connections import Connections, Deadline, no_address
+from mmhandoff.client.connections import Connections, Deadline
+from mmhandoff.client.peers import Peer, first_to_answer, listed, no_address
 from mmhandoff.core import features, wire
-from mmhandoff.core.errors import InternalError, UnavailableError
+from mmhandoff.core.errors import InternalError, MMHandoffError, OverloadedError, UnavailableError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.rpc.offload import off_loop, weight_of
@@ -21,29 +25,66 @@ from mmhandoff.rpc.status import typed_errors
 from mmhandoff.v1 import prefill_pb2, prefill_pb2_grpc
 
 M = TypeVar("M", prefill_pb2.CheckRequest, prefill_pb2.GenerateRequest)
+T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.25  # for the channel to connect again, perhaps to another service
+_LOST = ("rpc.unavailable", "service.draining")
 
 
-class PrefillPeer:
-    def __init__(self, address: str | None, connections: Connections) -> None:
-        self.address = address
-        self._connections = connections
-
-    def require_address(self) -> str:
-        if not self.address:
-            raise no_address("prefill")
-        return self.address
+class PrefillPeer(Peer):
+    kind = "prefill service"
+    in_progress = 0  # this client's calls of Generate
+    chosen_at = 0.0
 
     async def info(self, timeout: float | None) -> prefill_pb2.PrefillServiceInfoResponse:
         request = prefill_pb2.PrefillServiceInfoRequest()
         with self._stub() as stub:
             return await stub.Info(request, timeout=timeout, metadata=self._connections.metadata())
 
-    async def check(self, handoff: Handoff, timeout: float | None) -> None:
-        request = await _carrying(handoff, prefill_pb2.CheckRequest)
+    async def check(self, request: prefill_pb2.CheckRequest, timeout: float | None) -> None:
         with self._stub() as stub:
             await stub.Check(request, timeout=timeout, metadata=self._connections.metadata())
+
+    async def generate(
+        self,
+        request: prefill_pb2.GenerateRequest,
+        timeout: float | None,
+        take: Callable[[prefill_pb2.GenerateResponse], None],
+    ) -> None:
+        with self._stub() as stub:
+            call = stub.Generate(request, timeout=timeout, metadata=self._connections.metadata())
+            self.in_progress += 1
+            try:
+                async for response in call:
+                    take(response)
+            finally:
+                self.in_progress -= 1
+                call.cancel()
+
+    @contextmanager
+    def _stub(self) -> Iterator[prefill_pb2_grpc.PrefillServiceAsyncStub]:
+        name = f"the prefill service at {self.address}"
+        with self._connections.link(self.address) as link, typed_errors(name):
+            yield link.stub(_new_stub)
+
+
+class Prefills:
+    def __init__(self, addresses: str | Sequence[str] | None, connections: Connections) -> None:
+        self.peers = [PrefillPeer(each, connections) for each in listed(addresses, "prefill")]
+        # Or short-lived clients would all use the first.
+        self._shuffled = secrets.SystemRandom().sample(self.peers, len(self.peers))
+
+    def require_address(self) -> None:
+        if not self.peers:
+            raise no_address("prefill")
+
+    async def any(self, call: Callable[[PrefillPeer], Awaitable[T]]) -> T:
+        self.require_address()
+        return await first_to_answer(self.peers, call)
+
+    async def check(self, handoff: Handoff, deadline: Deadline) -> None:
+        request = await _carrying(handoff, prefill_pb2.CheckRequest)
+        await self.any(lambda peer: peer.check(request, deadline.left))
 
     async def generate(
         self,
@@ -53,7 +94,11 @@ class PrefillPeer:
         emit: Emit,
         earlier_timings: Mapping[str, float],
     ) -> Answer:
-        """A service that is lost before it has sent anything is tried once more."""
+        """Until something has been sent, a service that is lost or full gives way to the next.
+
+        If all of them are lost, they are tried once more.
+        """
+        self.require_address()
         asked = Sampling.from_proto(sampling)
         request = await _carrying(
             handoff,
@@ -64,23 +109,23 @@ class PrefillPeer:
         deltas: defaultdict[int, list[Delta]] = defaultdict(list)  # by answer, as are these
         finishes: dict[int, prefill_pb2.Finish] = {}
 
+        def take(response: prefill_pb2.GenerateResponse) -> None:
+            deltas[response.index].append(delta := read_delta(response))
+            if response.HasField("finish"):
+                finishes[response.index] = response.finish
+            emit(delta)
+
         async def attempt() -> None:
-            metadata = self._connections.metadata()
-            with self._stub() as stub:
-                call = stub.Generate(request, timeout=deadline.left, metadata=metadata)
-                try:
-                    async for response in call:
-                        deltas[response.index].append(delta := read_delta(response))
-                        if response.HasField("finish"):
-                            finishes[response.index] = response.finish
-                        emit(delta)
-                finally:
-                    call.cancel()
+            await first_to_answer(
+                self._least_busy_first(),
+                lambda peer: peer.generate(request, deadline.left, take),
+                is_final=lambda error: bool(deltas) or not _is_its_own(error),
+            )
 
         try:
             await attempt()
         except UnavailableError as error:
-            if deltas or error.rule not in ("rpc.unavailable", "service.draining"):
+            if deltas or error.rule not in _LOST:
                 raise
             await asyncio.sleep(min(_PAUSE_SECONDS, deadline.left or _PAUSE_SECONDS))
             await attempt()
@@ -90,14 +135,16 @@ class PrefillPeer:
             [deltas[i] for i in order], [finishes[i] for i in order], handoff, earlier_timings
         )
 
-    @contextmanager
-    def _stub(self) -> Iterator[prefill_pb2_grpc.PrefillServiceAsyncStub]:
-        address = self.require_address()
-        with (
-            self._connections.link(address) as link,
-            typed_errors(f"the prefill service at {address}"),
-        ):
-            yield link.stub(_new_stub)
+    def _least_busy_first(self) -> list[PrefillPeer]:
+        """Equals take turns."""
+        order = sorted(self._shuffled, key=attrgetter("is_down", "in_progress", "chosen_at"))
+        order[0].chosen_at = time.monotonic()
+        return order
+
+
+def _is_its_own(error: MMHandoffError) -> bool:
+    """Prefill also passes on its encoder's failures, which another would meet too."""
+    return isinstance(error, OverloadedError) or error.rule in (*_LOST, "engine.dead")
 
 
 def _new_stub(channel: grpc.aio.Channel) -> prefill_pb2_grpc.PrefillServiceAsyncStub:

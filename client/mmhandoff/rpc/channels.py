@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
@@ -10,6 +11,7 @@ from ipaddress import ip_address, ip_network
 import grpc
 
 from mmhandoff.core.errors import InvalidRequestError, NotAllowedError
+from mmhandoff.rpc import fork
 from mmhandoff.rpc.address import is_local, socket_path, split_address
 from mmhandoff.rpc.credentials import Tls, channel_credentials
 
@@ -20,21 +22,10 @@ MAX_MESSAGE_BYTES = 1 << 30
 # middle of a write, and gRPC would then report the failed write and lose the refusal.
 UPLOAD_HEADER = ("mmhandoff-upload", "go")
 
-SHARED_OPTIONS = (
-    # Pings end the calls, and so the pins, of a peer that has died or frozen. gRPC answers them
-    # on its own threads, so a busy Python process does not miss one.
-    ("grpc.keepalive_time_ms", 1500),
-    ("grpc.keepalive_timeout_ms", 3000),
-    ("grpc.http2.ping_timeout_ms", 3000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-)
-
+KEEPALIVE_SECONDS = 1.5
+_NEVER = (1 << 31) - 1  # gRPC's word for it, in milliseconds
 
 _CHANNEL_OPTIONS = (
-    *SHARED_OPTIONS,
     # A fixed window, which bounds what arrives for items that are pinned but not yet being read.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 4 << 20),
@@ -53,10 +44,39 @@ _CHANNEL_OPTIONS = (
 _MAX_CHANNELS = 256  # one that is dropped closes once its calls have ended
 
 
-def open_channel(address: str, tls: Tls | None = None) -> grpc.aio.Channel:
+def shared_options(keepalive_seconds: float) -> list[tuple[str, int]]:
+    """Pings end the calls, and so the pins, of a peer that has died or frozen.
+
+    gRPC answers them on its own threads, so a busy Python process does not miss one.
+    """
+    if not isinstance(keepalive_seconds, int | float) or not keepalive_seconds >= 0:
+        message = f"keepalive_seconds is {keepalive_seconds!r:.80}, not a number of at least 0"
+        raise InvalidRequestError("setting.invalid", message)
+    every, patience = (
+        math.ceil(min(factor * keepalive_seconds, _NEVER)) or _NEVER for factor in (1000, 2000)
+    )
+    return [
+        ("grpc.keepalive_time_ms", every),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ]
+
+
+def open_channel(
+    address: str, tls: Tls | None = None, keepalive_seconds: float = KEEPALIVE_SECONDS
+) -> grpc.aio.Channel:
+    fork.require_grpc()
+    options = (*shared_options(keepalive_seconds), *_CHANNEL_OPTIONS)
     if tls is None:
-        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-    return grpc.aio.secure_channel(address, channel_credentials(tls), _CHANNEL_OPTIONS)
+        channel = grpc.aio.insecure_channel(address, options)
+    else:
+        channel = grpc.aio.secure_channel(address, channel_credentials(tls), options)
+    fork.keep_in_children(channel)
+    return channel
 
 
 class EncoderChannels:
@@ -65,7 +85,8 @@ class EncoderChannels:
     With no entries in `allowed`, loopback and Unix sockets are allowed.
     """
 
-    def __init__(self, allowed: Collection[str], tls: Tls | None) -> None:
+    def __init__(self, allowed: Collection[str], tls: Tls | None, keepalive_seconds: float) -> None:
+        shared_options(keepalive_seconds)  # a wrong value is found now, not by the first request
         self._entries = [_matcher(entry) for entry in allowed] or [is_local]
 
         @lru_cache(_MAX_CHANNELS)
@@ -73,7 +94,7 @@ class EncoderChannels:
             self._require_allowed(address)
             # A certificate that is meant for callers should not rule out a plain local encoder.
             is_plain = tls and not tls.ca and socket_path(address)
-            return open_channel(address, None if is_plain else tls)
+            return open_channel(address, None if is_plain else tls, keepalive_seconds)
 
         self._open = opened
 

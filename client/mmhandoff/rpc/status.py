@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,7 @@ from mmhandoff.core.errors import MMHandoffError, Violation
 
 DETAILS_KEY = "grpc-status-details-bin"
 _DOMAIN = "mmhandoff"
+_ABOUT_PINGS = re.compile("too.many.pings|ping.timeout|keepalive", re.IGNORECASE)
 
 # Peers drop trailers past 8 KiB, and the status with them.
 _MAX_TEXT_BYTES = 700
@@ -76,6 +78,8 @@ def _from_status(
     if code == "UNIMPLEMENTED":
         message = f"{peer} does not offer that call; is it the address of the other service?"
         return errors.InvalidRequestError("rpc.unimplemented", message)
+    if _ABOUT_PINGS.search(details):
+        details += "; if it is alive, raise keepalive_seconds or --keepalive-seconds, or make it 0"
     what = {"UNAVAILABLE": "cannot be reached", "DEADLINE_EXCEEDED": "did not finish in time"}
     return kind(f"rpc.{code.lower()}", f"{peer} {what.get(code, 'failed')} ({details})")
 

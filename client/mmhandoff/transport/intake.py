@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmhandoff.rpc.channels import EncoderChannels
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS, EncoderChannels
 from mmhandoff.rpc.credentials import Tls, channel_credentials, read_tokens
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.bulk_socket import BulkReceiver
@@ -38,7 +38,8 @@ class IntakeSettings:
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
-    token_file: str | None = None
+    token_file: str | None = None  # its first token is shown to encoders
+    keepalive_seconds: float = KEEPALIVE_SECONDS
 
 
 def open_intake(settings: IntakeSettings, resources: ExitStack) -> Intake:
@@ -66,7 +67,7 @@ def encoder_channels(settings: IntakeSettings) -> EncoderChannels:
     if settings.tls_ca or settings.tls_cert:
         tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
         channel_credentials(tls)  # an unreadable file is found now, not by the first request
-    return EncoderChannels(settings.allow_encoder, tls)
+    return EncoderChannels(settings.allow_encoder, tls, settings.keepalive_seconds)
 
 
 async def _repeat(sweeps: Sequence[Callable[[], None]]) -> None:

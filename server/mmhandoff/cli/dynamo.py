@@ -12,6 +12,7 @@ import typer
 from mmhandoff.cli.options import credentials
 from mmhandoff.cli.terminal import needing
 from mmhandoff.client import AsyncClient
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 
 _SUFFIX = "DYN_NAMESPACE_WORKER_SUFFIX"
 _NAMESPACE = f"The Dynamo namespace. If not given, it follows DYN_NAMESPACE and {_SUFFIX}."
@@ -48,6 +49,7 @@ class Worker:
     token_file: Annotated[
         Path | None, _option("token_file", "Show the sidecar its first token.")
     ] = None
+    keepalive_seconds: float = KEEPALIVE_SECONDS
 
     def serve(self, role: str, *parsers: str | None, **address: Any) -> None:
         with needing("dynamo"):
@@ -55,7 +57,12 @@ class Worker:
         logging.basicConfig(format=f"{role} worker: %(message)s")
         logging.getLogger("mmhandoff").setLevel(logging.INFO)
         shown = credentials(self.tls_ca, self.tls_cert, self.tls_key, self.token_file)
-        client = AsyncClient(**address, **shown, local_files=False)  # the requests are strangers'
+        client = AsyncClient(
+            **address,
+            **shown,
+            keepalive_seconds=self.keepalive_seconds,
+            local_files=False,  # the requests are strangers'
+        )
         placement = host.Placement(self.model_name, self.namespace, self.host)
         if role == "encode":
             asyncio.run(host.serve_encode(client, placement))

@@ -32,7 +32,9 @@ HELP = {
     "tls_cert": "A PEM certificate. With it the service speaks only TLS.",
     "tls_key": "The certificate's PEM key.",
     "tls_client_ca": "Require callers to have a certificate that this CA has signed.",
-    "token_file": "Require a bearer token in this file, one a line. Prefill shows the first.",
+    "token_file": "Require a bearer token in this file, one a line.",
+    "encoder_token_file": "Show encoders the first token in this file, not that of --token-file.",
+    "keepalive_seconds": "Ping peers this often, and wait twice as long for an answer. 0: never.",
     "drain_seconds": "How long to wait for requests and leases after SIGTERM.",
     "metrics_listen": "HOST:PORT for plain HTTP: /metrics and /ready.",
     "log_format": "The form of the log on standard error.",
@@ -69,6 +71,7 @@ HELP = {
 _MAY_BE_ZERO = (
     "reserve_seconds",
     "drain_seconds",
+    "keepalive_seconds",
     "cache_bytes",
     "inline_bytes",
     "prefix_cache_bytes",

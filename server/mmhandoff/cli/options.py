@@ -12,6 +12,7 @@ from mmhandoff.cli.flags import HELP
 from mmhandoff.cli.local_services import local_services
 from mmhandoff.client import Tls
 from mmhandoff.client.media import resolve
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import read_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -86,6 +87,7 @@ class EncoderService:
     tls_ca: Annotated[Path | None, _running("Reach them by TLS, trusting this CA.")] = None
     tls_cert: Annotated[Path | None, _running("A certificate to show them.")] = None
     tls_key: Annotated[Path | None, _running(HELP["tls_key"])] = None
+    keepalive_seconds: float = KEEPALIVE_SECONDS
     device: Annotated[str | None, started(HELP["device"])] = None
     dtype: Annotated[str | None, started(HELP["dtype"])] = None
 
@@ -120,7 +122,7 @@ class EncoderService:
             if not self.are_running:
                 flags = {name: self.flags()[name] for name in needed}
                 addresses = stack.enter_context(local_services(self.model or DEFAULT_MODEL, flags))
-            yield addresses | shown
+            yield addresses | shown | {"keepalive_seconds": self.keepalive_seconds}
 
     @property
     def _secrets(self) -> tuple[Path | None, Path | None, Path | None, Path | None]:

@@ -33,6 +33,7 @@ class Flags:
     token_file: Annotated[
         Path | None, _option("token_file", "Show the encoders the first token in this file.")
     ] = None
+    keepalive_seconds: float = IntakeSettings.keepalive_seconds
     allow_encoder: tuple[str, ...] = ()
     compatible_digest: tuple[str, ...] = ()
     transport: Literal["auto", "shared_memory", "nixl", "bulk_socket", "grpc"] = "auto"

@@ -11,7 +11,7 @@ import grpc
 
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.rpc.address import is_local, join_address, socket_path, split_address
-from mmhandoff.rpc.channels import SHARED_OPTIONS
+from mmhandoff.rpc.channels import shared_options
 from mmhandoff.rpc.credentials import Tls, read_tokens, server_credentials
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings, ServiceSettings
 from mmhandoff.transport.intake import encoder_channels
@@ -19,7 +19,6 @@ from mmhandoff.transport.intake import encoder_channels
 _log = logging.getLogger("mmhandoff.server")
 
 _SERVER_OPTIONS = (
-    *SHARED_OPTIONS,
     # With SO_REUSEPORT, a second service on the port would silently take half of the calls.
     ("grpc.so_reuseport", 0),
     # A reader pins all of a prompt's items at once. Past 1,000 waiting calls gRPC drops some.
@@ -36,7 +35,9 @@ def bind(settings: ServiceSettings) -> tuple[grpc.aio.Server, str]:
         address = f"unix:{Path(path).absolute()}"  # a peer has another working directory
     if is_local(address):  # UCX would otherwise listen on every interface
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(
+        options=(*shared_options(settings.keepalive_seconds), *_SERVER_OPTIONS)
+    )
     try:
         port = (
             server.add_secure_port(address, credentials)
@@ -66,6 +67,7 @@ def try_settings(settings: ServiceSettings) -> None:
         others.append(settings.bulk_listen)
     elif isinstance(settings, PrefillSettings):
         encoder_channels(settings.intake)
+        read_tokens(settings.encoder_token_file)
     for address in filter(None, others):
         listen_on(address).close()
     if path := socket_path(settings.listen):

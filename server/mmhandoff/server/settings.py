@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from mmhandoff.core.defaults import Default
 from mmhandoff.core.limits import Limits
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.transport.gpu import ordinal_of
 from mmhandoff.transport.intake import IntakeSettings
 
@@ -31,6 +32,7 @@ class ServiceSettings:
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
     token_file: Path | None = None
+    keepalive_seconds: float = KEEPALIVE_SECONDS
     drain_seconds: float = 25.0
     metrics_listen: str | None = None
     log_format: Literal["text", "json"] = "text"
@@ -61,6 +63,7 @@ class PrefillSettings(ServiceSettings):
     transport: Literal["auto", "cuda_ipc", "shared_memory", "nixl", "bulk_socket", "grpc"] = "auto"
     shm_checksums: bool = False
     tls_ca: Path | None = None
+    encoder_token_file: Path | None = None
     allow_encoder: tuple[str, ...] = ()
     compatible_digest: tuple[str, ...] = ()
 
@@ -71,6 +74,7 @@ class PrefillSettings(ServiceSettings):
     @property
     def intake(self) -> IntakeSettings:
         own = {each.name: getattr(self, each.name) for each in fields(IntakeSettings)}
+        own["token_file"] = self.encoder_token_file or self.token_file
         paths: dict[str, Any] = {
             name: str(own[name]) for name in own if isinstance(own[name], Path)
         }

@@ -1,0 +1,41 @@
+"""The SDK in a forked child. Each scenario is a program of its own, in forking.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.rig import Rig
+
+
+@pytest.fixture(scope="module")
+def addresses(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("fork"))
+    with rig.process("encoder") as encoder, rig.process("prefill") as prefill:
+        yield encoder.address, prefill.address
+
+
+@pytest.mark.parametrize("fork_support", [None, "0"])  # as a user has it, and as the commands do
+@pytest.mark.parametrize(
+    ("scenario", "outcomes"),
+    [
+        ("before_any_call", ["answered"]),
+        ("after_closing", ["answered"]),
+        ("during_calls", ["rpc.forked"] * 6),
+        ("with_an_async_client", ["rpc.forked"] * 2),
+        ("by_other_means", ["rpc.forked", "answered", "answered", "answered"]),
+    ],
+)
+def test_a_child_is_answered_or_told_why_not(addresses, fork_support, scenario, outcomes):
+    environment = os.environ | {"GRPC_ENABLE_FORK_SUPPORT": fork_support}
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("forking.py"), scenario, *addresses],
+        env={name: value for name, value in environment.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (done.returncode, done.stdout.split()) == (0, outcomes), done.stderr
+    assert "Traceback" not in done.stderr
