@@ -1,11 +1,16 @@
 """Who may call a service, where it listens, and what an edited handoff can reach."""
 
+import asyncio
 import socket
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from mmhandoff.client import AsyncClient, Tls
 from mmhandoff.core import (
@@ -15,7 +20,10 @@ from mmhandoff.core import (
     TensorHandle,
     UnauthenticatedError,
 )
-from mmhandoff.rpc.channels import EncoderChannels
+from mmhandoff.rpc.channels import EncoderChannels, open_channel
+from mmhandoff.rpc.status import typed_errors
+from mmhandoff.server import handler
+from mmhandoff.server.listening import try_settings
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
 from tests.support import synthetic
 from tests.support.certificates import issue
@@ -75,6 +83,91 @@ async def test_prefill_needs_a_token_of_its_own_to_fetch_rows(rig, tokens):
     ):
         with refused("auth.token", "EncoderService"):
             await rig.answers(client, VIDEO)
+
+
+async def test_a_caller_of_prefill_need_not_hold_the_key_to_the_encoders(rig, tokens, tmp_path):
+    (callers := tmp_path / "callers").write_text("caller")
+    flags = f"--token-file={callers}", f"--encoder-token-file={tokens}"
+    with rig.process("prefill", *flags) as prefill:
+        async with (
+            encoder_here(rig.encoder, token_file=tokens, shared_memory=False) as encoder,
+            AsyncClient(encoder=encoder, prefill=prefill.address, token="new-secret") as owner,
+            AsyncClient(encoder=encoder, prefill=prefill.address, token="caller") as caller,
+            await owner.encode(request(VIDEO)) as handoff,
+        ):
+            answer = await caller.generate(handoff, request()).result()
+            assert answer.token_ids == rig.expected(VIDEO)
+            with refused("auth.token", "EncoderService"):
+                await caller.fetch(handoff)
+            with refused("auth.token", "PrefillService"):
+                await owner.check(handoff)
+
+
+def test_an_encoder_token_that_is_missing_is_found_before_the_model_loads(tmp_path):
+    settings = PrefillSettings(model="", listen="127.0.0.1:0", encoder_token_file=tmp_path / "no")
+    with refused("setting.invalid", "cannot read"):
+        try_settings(settings)
+
+
+def peak_mib(process):
+    return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+
+
+@pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
+async def test_a_strangers_message_to_health_is_never_held(rig, tokens, compression):
+    large = health_pb2.HealthCheckRequest(service="x" * (64 << 20))
+    with rig.process("encoder", f"--token-file={tokens}") as encoder:
+        async with open_channel(encoder.address) as channel:
+            stub, before = health_pb2_grpc.HealthStub(channel), peak_mib(encoder.process)
+            checked = await stub.Check(large, compression=compression)
+            watch = channel.stream_stream(  # the stub's would wait for its request to be read
+                "/grpc.health.v1.Health/Watch", type(large).SerializeToString, checked.FromString
+            )
+            watched = await watch([large], compression=compression).read()
+            assert checked.status == watched.status == checked.SERVING
+            assert peak_mib(encoder.process) - before < 32
+
+            with pytest.raises(grpc.aio.AioRpcError, match="NOT_FOUND"):
+                await stub.Check(large, metadata=[("authorization", "Bearer new-secret")])
+            assert peak_mib(encoder.process) - before > 64
+
+
+def reflect(channel, *symbols, **options):
+    asked = [reflection_pb2.ServerReflectionRequest(file_containing_symbol=s) for s in symbols]
+    stub = reflection_pb2_grpc.ServerReflectionStub(channel)
+    return stub.ServerReflectionInfo(asked or None, **options)
+
+
+async def test_a_stranger_may_ask_reflection_only_small_questions(rig, tokens):
+    names, large = ["mmhandoff.v1.EncoderService", "grpc.health.v1.Health"], "x" * 5000
+    async with encoder_here(rig.encoder, token_file=tokens) as address, open_channel(address) as to:
+        answers = [each.WhichOneof("message_response") async for each in reflect(to, *names)]
+        assert answers == ["file_descriptor_response"] * 2
+        call = reflect(to)
+        await call.write(reflection_pb2.ServerReflectionRequest(file_containing_symbol=large))
+        with refused("limit.message_bytes", "4096"), typed_errors("the encoder"):
+            await call.read()
+        known = reflect(to, large, metadata=[("authorization", "Bearer new-secret")])
+        assert (await known.read()).HasField("error_response")
+
+
+async def test_strangers_messages_to_reflection_are_read_one_at_a_time(rig, tokens, monkeypatch):
+    read, readers, most = handler._next_message, set(), 0
+
+    async def counted(context, _):
+        nonlocal most
+        readers.add(context)
+        most = max(most, len(readers))
+        try:
+            return await read(context, 0.2)
+        finally:
+            readers.remove(context)
+
+    monkeypatch.setattr(handler, "_next_message", counted)
+    async with encoder_here(rig.encoder, token_file=tokens) as address, open_channel(address) as to:
+        silent = [reflect(to) for _ in range(4)]
+        codes = await asyncio.gather(*(call.code() for call in silent))
+    assert (codes, most) == ([grpc.StatusCode.DEADLINE_EXCEEDED] * 4, 1)
 
 
 async def test_a_bad_token_is_described_and_not_repeated(rig, tmp_path):
@@ -198,8 +291,8 @@ async def test_an_encoder_that_is_not_allowed_is_refused_and_never_called(rig):
     ],
 )
 def test_what_each_form_of_entry_allows(monkeypatch, entries, allowed, others):
-    monkeypatch.setattr("mmhandoff.rpc.channels.open_channel", lambda to, tls: to)
-    channels = EncoderChannels(entries, None)
+    monkeypatch.setattr("mmhandoff.rpc.channels.open_channel", lambda to, *_: to)
+    channels = EncoderChannels(entries, None, 0)
     assert [channels(address) for address in allowed] == allowed
     for address in others:
         with refused("lease.encoder_not_allowed"):
@@ -209,7 +302,7 @@ def test_what_each_form_of_entry_allows(monkeypatch, entries, allowed, others):
 @pytest.mark.parametrize("entry", ["*.internal", "http://encoder", "10.4.0.1/16", "a,b"])
 def test_an_entry_that_could_never_match_is_refused_at_start(entry):
     with refused("setting.invalid", entry):
-        EncoderChannels([entry], None)
+        EncoderChannels([entry], None, 0)
 
 
 async def test_an_edited_handoff_neither_reads_anothers_rows_nor_poisons_the_cache(qwen, files):

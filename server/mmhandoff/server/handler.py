@@ -1,6 +1,7 @@
 """Serves a plain object's methods as a gRPC service, to callers that have a token.
 
-Every call gets a span, a count and a log line, and a failure becomes its status.
+Every call gets a span, a count and a log line, and a failure becomes its status. Health and
+reflection are served to anyone.
 """
 
 from __future__ import annotations
@@ -19,10 +20,13 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from mmhandoff.core.errors import (
     InternalError,
     InvalidRequestError,
+    LimitExceededError,
     MMHandoffError,
     UnauthenticatedError,
 )
@@ -44,6 +48,8 @@ _ALWAYS_LOGGED = ("Encode", "Generate")  # the others only when they are refused
 _UNREAD_SECONDS = 60.0  # for a caller to take a message, once gRPC's buffers are full
 _UNSENT_SECONDS = 600.0  # for a first message, which holds no slot and may be 1 GiB
 _CANCEL_SECONDS = 1.0  # a cancelled call reads as an empty one, until gRPC's news of it arrives
+_STRANGER_SECONDS = 10.0  # for each message to reflection, while other strangers wait
+_STRANGER_BYTES = 4096
 
 # Of the request being served. A message cannot give its size without being serialised again.
 request_bytes: ContextVar[int] = ContextVar("request_bytes", default=0)
@@ -69,8 +75,71 @@ class Handler(grpc.GenericRpcHandler):
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         served, refused = self._methods.get(handler_call_details.method, (None, None))
-        shown = dict(handler_call_details.invocation_metadata or ()).get(AUTHORIZATION)
-        return served if admits(str(shown), self._tokens) else refused
+        return served if _is_admitted(handler_call_details, self._tokens) else refused
+
+
+class OpenHandler(grpc.GenericRpcHandler):
+    """Health and reflection, which a stranger may call too: one who shows none of the tokens.
+
+    gRPC has one cap on messages for a whole server, and tells a message's size only once it holds
+    all of it. So a stranger's is not read at all where that can be avoided, and else one at a time.
+    """
+
+    def __init__(self, service: str, status: Any, tokens: Sequence[str]) -> None:
+        self._status, self._tokens = status, tokens
+        self._reading = asyncio.Lock()
+        names = (service, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        self._reflect: Any = reflection.aio.ReflectionServicer(names).ServerReflectionInfo
+        about_health = health_pb2.HealthCheckRequest.FromString, _serialised
+        about_schema = reflection_pb2.ServerReflectionRequest.FromString, _serialised
+        self._methods: dict[str, tuple[Any, Any]] = {
+            f"/{health.SERVICE_NAME}/Check": (
+                grpc.unary_unary_rpc_method_handler(status.Check, *about_health),
+                grpc.stream_unary_rpc_method_handler(self._check_all, None, _serialised),
+            ),
+            f"/{health.SERVICE_NAME}/Watch": (
+                grpc.unary_stream_rpc_method_handler(status.Watch, *about_health),
+                grpc.stream_stream_rpc_method_handler(self._watch_all, None, _serialised),
+            ),
+            f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": (
+                grpc.stream_stream_rpc_method_handler(self._reflect, *about_schema),
+                grpc.stream_stream_rpc_method_handler(self._reflect_warily),
+            ),
+        }
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        served, wary = self._methods.get(handler_call_details.method, (None, None))
+        return served if _is_admitted(handler_call_details, self._tokens) else wary
+
+    async def _check_all(self, _: object, context: Context) -> Any:
+        return await self._status.Check(health_pb2.HealthCheckRequest(), context)
+
+    async def _watch_all(self, _: object, context: Context) -> None:
+        await self._status.Watch(health_pb2.HealthCheckRequest(), context)
+
+    async def _reflect_warily(self, _: object, context: Context) -> None:
+        async def requests() -> AsyncIterator[Message]:
+            while (data := await self._read_in_turn(context)) is not None:
+                yield _parse(reflection_pb2.ServerReflectionRequest, data)
+
+        try:
+            async for response in self._reflect(requests(), context):
+                await _write(context, _serialised(response))
+        except MMHandoffError as error:
+            await _abort(context, error)
+
+    async def _read_in_turn(self, context: Context) -> bytes | None:
+        async with self._reading:
+            data = await _next_message(context, _STRANGER_SECONDS)
+        if data and (size := len(data)) > _STRANGER_BYTES:
+            del data  # or the traceback would keep it
+            message = f"the request has {size} bytes, but {_STRANGER_BYTES} may come with no token"
+            raise LimitExceededError("limit.message_bytes", message)
+        return data
+
+
+def _is_admitted(call: grpc.HandlerCallDetails, tokens: Sequence[str]) -> bool:
+    return admits(str(dict(call.invocation_metadata or ()).get(AUTHORIZATION)), tokens)
 
 
 def _refusal(service: str, observer: Observer) -> Any:
@@ -87,23 +156,17 @@ def _refusal(service: str, observer: Observer) -> Any:
 def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Observer) -> Any:
     """Each is served as if its request were a stream, or gRPC would wait for that for ever."""
     kind = GetMessageClass(method.input_type)
-
-    def parse(data: bytes) -> Message:
-        try:
-            return kind.FromString(data)
-        except DecodeError as error:
-            message = f"the request is not a {kind.__name__}: {error}"
-            raise InvalidRequestError("wire.malformed", message) from None
+    parse = partial(_parse, kind)
 
     async def only_request(context: Context) -> Message:
-        if (data := await _first(context)) is None:
+        if (data := await _next_message(context, _UNSENT_SECONDS)) is None:
             await asyncio.sleep(_CANCEL_SECONDS)
             raise InvalidRequestError("wire.malformed", f"the call has no {kind.__name__}")
         request_bytes.set(len(data))
         return await off_loop(len(data), parse, data)
 
     async def requests(context: Context) -> AsyncIterator[Message]:
-        if (first := await _first(context)) is None:
+        if (first := await _next_message(context, _UNSENT_SECONDS)) is None:
             return
         yield parse(first)
         # To ask for a second message is to accept the first.
@@ -135,12 +198,20 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
     return grpc.stream_unary_rpc_method_handler(uploading if method.client_streaming else unary)
 
 
+def _parse(kind: type[Message], data: bytes) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError as error:
+        message = f"the request is not a {kind.__name__}: {error}"
+        raise InvalidRequestError("wire.malformed", message) from None
+
+
 def _serialised(response: Message | bytes) -> bytes:
     return response if isinstance(response, bytes) else response.SerializeToString()
 
 
-async def _first(context: Context) -> bytes | None:
-    with Patience("request.upload_stalled", "no whole request came", _UNSENT_SECONDS):
+async def _next_message(context: Context, seconds: float) -> bytes | None:
+    with Patience("request.upload_stalled", "no whole request came", seconds):
         data = await context.read()
     return data if isinstance(data, bytes) else None
 
@@ -187,8 +258,12 @@ async def observed(
                     milliseconds = round((time.perf_counter() - began) * 1000, 1)
                     _log.info(method, extra={"facts": {**facts, "ms": milliseconds}})
     except MMHandoffError as failure:
-        code, text, details = to_status(failure)
-        await context.abort(code, text, ((DETAILS_KEY, details),))
+        await _abort(context, failure)
+
+
+async def _abort(context: Context, error: MMHandoffError) -> None:
+    code, text, details = to_status(error)
+    await context.abort(code, text, ((DETAILS_KEY, details),))
 
 
 def as_typed(error: BaseException) -> MMHandoffError:

@@ -14,14 +14,13 @@ from typing import Protocol
 import grpc
 from aiohttp import web
 from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mmhandoff.rpc.address import join_address
 from mmhandoff.rpc.credentials import read_tokens
 from mmhandoff.server.admission import Admission
-from mmhandoff.server.handler import Handler, observed
+from mmhandoff.server.handler import Handler, OpenHandler, observed
 from mmhandoff.server.listening import listen_on
 from mmhandoff.server.settings import ServiceSettings
 from mmhandoff.server.telemetry import Metrics
@@ -97,12 +96,10 @@ async def serving(
     metrics.queue_depth.labels("requests").set_function(lambda: admission.in_progress)
     tokens = read_tokens(settings.token_file)
     observe = partial(observed, metrics=metrics, on_death=stop.fail)
-    server.add_generic_rpc_handlers([Handler(descriptor, service, tokens, observe)])
     status = health.aio.HealthServicer()
     await status.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    names = (descriptor.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server)
+    server.add_generic_rpc_handlers([Handler(descriptor, service, tokens, observe)])
+    server.add_generic_rpc_handlers([OpenHandler(descriptor.full_name, status, tokens)])
 
     async with AsyncExitStack() as stack:
         await server.start()
