@@ -1,15 +1,20 @@
 """docs/protocol.md has every field, call and rule id, and each rule's status code."""
 
 import re
+import struct
 
 from mmhandoff import core
 from mmhandoff.core.rules import RULES
+from mmhandoff.core.tensor import checksum
 from tests.compat import schemas
 from tests.compat.rule_ids import rule_ids
 from tests.support.services import ROOT
 
 PAGE = (ROOT / "docs/protocol.md").read_text()
 CALLERS = "adapters/mmhandoff/adapters/dynamo"  # its workers are clients of the services
+_VECTORS = re.findall(r"(?m)\| `([0-9a-f]{16})` \| (\d+) \|$", PAGE)
+_INPUTS = struct.pack("<4f", 1, 2, 3, 4), bytes(i % 251 for i in range(2048))
+CHECKSUMS = {data: int(decimal) for data, (_, decimal) in zip(_INPUTS, _VECTORS, strict=True)}
 
 
 def pairs(first, second):
@@ -27,6 +32,10 @@ def pairs(first, second):
 def test_the_page_has_just_the_schemas_fields():
     fields = {(each.name, field.name) for each in schemas.messages() for field in each.fields}
     assert pairs("Message", "Field") == fields
+
+
+def test_the_pages_checksums_are_right():
+    assert [(f"{checksum(data):016x}", str(checksum(data))) for data in _INPUTS] == _VECTORS
 
 
 def test_the_page_names_every_call():
