@@ -1,5 +1,8 @@
 """Recordings that are joined end to end, and gaps and wraps that must not be taken for joins."""
 
+import io
+
+import av
 import numpy as np
 import pytest
 
@@ -191,6 +194,31 @@ def test_joined_files_may_have_different_codecs():
 def test_a_transport_stream_that_changes_codec_is_refused_not_cut_short():
     with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*recording 2"):
         read(recording(count=200) + recording(codec="mpeg2video"))
+
+
+@pytest.mark.parametrize("count", [20, 200], ids=["within the probe", "past it"])
+@pytest.mark.parametrize("muxer", [{}, {"mpegts_m2ts_mode": "1"}], ids=["ts", "m2ts"])
+def test_a_recording_on_another_pid_is_refused_not_left_out(count, muxer):
+    def on_another_pid(stream):
+        stream.id = 0x300
+
+    first, other = recording(count=count, muxer=muxer), recording(prepare=on_another_pid)
+    for data in (first + other, first + other + first):
+        with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*another PID"):
+            read(data)
+
+
+def test_a_second_camera_that_runs_on_longer_is_no_join():
+    file = io.BytesIO()
+    with av.open(file, "w", format="mpegts") as output:
+        cameras = [output.add_stream("mpeg2video", 10, width=96, height=64) for _ in range(2)]
+        for number in range(40):
+            frame = av.VideoFrame.from_ndarray(picture(number, 96, 64), format="rgb24")
+            for camera in cameras[number >= 20 :]:
+                output.mux(camera.encode(frame))
+        for camera in cameras:
+            output.mux(camera.encode())
+    assert plan(file.getvalue()).source.num_frames == 20
 
 
 def test_a_joined_file_that_cannot_be_read_is_named():

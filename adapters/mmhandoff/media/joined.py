@@ -23,6 +23,9 @@ _MAX_FILES = 1024
 _TS_BYTES, _TS_SYNC, _TS_PADDING = 188, 0x47, 0x1FFF
 _TS_STRIDES = (188, 192, 204)  # plain, with arrival times, and with error correction
 _TS_LOOK_BACK = 4096  # packets: enough to meet the tables again
+_TS_UNIT_START = re.compile(rb"\x47(?=([\x40-\x7f].)([\x10-\x1f\x30-\x3f])(.))", re.DOTALL)
+_PICTURE_START = re.compile(rb"\x00\x00\x01[\xe0-\xef]")
+_TS_REACH = 8 << 20  # bytes: enough to meet a frame of every track
 
 
 @dataclass(frozen=True)
@@ -81,3 +84,26 @@ def is_spliced(transport_stream: bytes | bytearray, position: int | None) -> boo
     later, earlier = counted[:-1], counted[1:]
     skips = (pids[later] == pids[earlier]) & ((flags[later] - flags[earlier]) % 16 != 1)
     return bool(np.any(skips & (later < since)))
+
+
+def require_one_track(transport_stream: bytes | bytearray, last: int, stop: int) -> None:
+    """Between a recording's last frame and `stop`, no new picture track may begin.
+
+    FFmpeg would take that for a second camera, and so the recording would be left out.
+    """
+    later = _picture_pids(transport_stream, last + _TS_BYTES, min(stop, last + _TS_REACH))
+    if later and later - _picture_pids(transport_stream, last - _TS_REACH, last + _TS_BYTES):
+        raise InvalidRequestError(
+            "media.unsupported",
+            f"the recording that is joined on after byte {last} has its picture on another PID; "
+            "send each as a video of its own",
+        )
+
+
+def _picture_pids(data: bytes | bytearray, start: int, stop: int) -> set[int]:
+    pids = set()
+    for header in _TS_UNIT_START.finditer(data, start, stop):
+        [flags], [extra] = header[2], header[3]
+        if _PICTURE_START.match(data, header.start() + 4 + (1 + extra if flags & 0x20 else 0)):
+            pids.add(int.from_bytes(header[1], "big") & _TS_PADDING)
+    return pids
