@@ -12,6 +12,7 @@ from tests.trtllm.stand_in.values import SamplingParams, VideoData
 INDICES = [0, 30, 270, 300]
 TRANSCEIVER = {"cache_transceiver_config": {"backend": "DEFAULT"}}
 both_flavours = pytest.mark.parametrize("flavour", ["affected", "fixed"])
+every_flavour = pytest.mark.parametrize("flavour", ["affected", "fixed", "later"])
 
 
 def greedy(max_tokens=4):

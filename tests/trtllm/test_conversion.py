@@ -28,7 +28,6 @@ POSITIONS = [
 VIDEO = Expansion(modality="video", text="", grid=Grid(2, 4, 4), timestamps=(0.5, 9.5))
 ENCODED = Encoded(
     token_ids=IDS,
-    hashes=[[-1, 2, 3, 4, 5, 6, 7, 8]],
     rows=[layouts.rows_of(0, 8)],
     positions=np.array(POSITIONS)[:, None],
     delta=-4,
@@ -43,7 +42,7 @@ CHECKPOINT = SimpleNamespace(
 
 
 def test_a_video_from_the_encoder_gets_its_runs_groups_and_markers():
-    handoff = assemble(CHECKPOINT, [VIDEO], ENCODED, "tenant")
+    handoff = assemble(CHECKPOINT, [VIDEO], [b"key"], ENCODED, "tenant")
     [item] = handoff.items
     assert (item.grid, item.runs) == (Grid(2, 4, 4), (Span(4, 4), Span(12, 4)))
     assert item.groups == (
@@ -59,7 +58,6 @@ def test_a_video_from_the_encoder_gets_its_runs_groups_and_markers():
 def test_images_that_share_a_pad_are_told_apart_by_their_grids():
     encoded = Encoded(
         token_ids=[S, P, P, E, S, P, P, P, E],
-        hashes=[[1] * 8, [2] * 8],
         rows=[layouts.rows_of(0, 2), layouts.rows_of(1, 3)],
         positions=np.array(
             [[0, 1, 1, 3, 4, 5, 5, 5, 8], [0, 1, 1, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 5, 5, 5, 8]]
@@ -67,10 +65,10 @@ def test_images_that_share_a_pad_are_told_apart_by_their_grids():
         delta=0,
     )
     images = [Expansion(modality="image", text="", grid=Grid(1, *s)) for s in [(2, 4), (6, 2)]]
-    first, second = assemble(CHECKPOINT, images, encoded).items
+    first, second = assemble(CHECKPOINT, images, [b"1", b"2"], encoded).items
     assert (first.runs, second.runs) == ((Span(1, 2),), (Span(5, 3),))
     assert np.array_equal(second.rows.array(), encoded.rows[1])
-    assert first.content_key != second.content_key
+    assert (first.content_key, second.content_key) == (b"1", b"2")
 
 
 @pytest.mark.parametrize(
@@ -92,11 +90,11 @@ def test_images_that_share_a_pad_are_told_apart_by_their_grids():
 )
 def test_an_encoders_output_that_does_not_add_up_is_refused(rule, fault):
     with refused(rule):
-        assemble(CHECKPOINT, [VIDEO], replace(ENCODED, **fault))
+        assemble(CHECKPOINT, [VIDEO], [b"key"], replace(ENCODED, **fault))
 
 
 def test_a_video_fills_every_layout_field():
-    assert inputs.layout_fields(check(assemble(CHECKPOINT, [VIDEO], ENCODED))) == {
+    assert inputs.layout_fields(check(assemble(CHECKPOINT, [VIDEO], [b"key"], ENCODED))) == {
         "prompt_token_ids": IDS,
         "multimodal_positions": [4],
         "multimodal_lengths": [8],

@@ -20,6 +20,7 @@ from tests.trtllm.prompts import (
     both_flavours,
     clip,
     differences,
+    every_flavour,
     expected,
     greedy,
     logprobs,
@@ -118,6 +119,77 @@ def test_a_handoff_can_be_submitted_again_and_to_another_engine(trt, model, inpu
     pending = [trtllm.generate_async(llm, handoff, greedy()) for llm in (one, one, trt.llm())]
     assert [differences(each.result(), wanted) for each in pending] == [[]] * 3
     assert [each.cached_tokens for each in pending] == [0, len(wanted.prompt) - 1, 0]
+
+
+@pytest.mark.parametrize("flavour", ["nested"])
+def test_a_release_without_the_fields_that_hold_handles_is_refused_by_name(trt, inputs):
+    for call in (lambda: trtllm.encode(trt.encoder(), inputs), trt.prefill_back_end):
+        with refused("engine.unsupported", "2.0.0.dev0", "multimodal_embedding_handles"):
+            call()
+
+
+def test_an_encoder_whose_worker_is_in_this_process_is_refused(
+    trt, model, inputs, handoff, monkeypatch
+):
+    monkeypatch.setenv("TLLM_WORKER_USE_SINGLE_PROCESS", "1")
+    for call in (lambda: trtllm.encode(trt.encoder(), inputs), trt.encoder_back_end):
+        with refused("setting.invalid", "TLLM_WORKER_USE_SINGLE_PROCESS"):
+            call()
+    output = trtllm.generate_async(trt.llm(), handoff, greedy()).result()
+    assert differences(output, expected(model, inputs)) == []
+
+
+@both_flavours
+@pytest.mark.parametrize("earlier", ["nothing", "a success", "a failure"])
+def test_an_image_is_encoded_at_any_size_whatever_came_before(trt, model, earlier):
+    encoder, plain = trt.encoder(), prompt(model, image=[picture()])
+    if earlier == "a success":
+        theirs = encoder.generate_async(plain).result().disaggregated_params
+        handles.discard(theirs.multimodal_embedding_handles + handles.mrope_handles(theirs))
+    elif earlier == "a failure":
+        with pytest.raises(ValueError, match="aspect ratio"):
+            encoder.generate_async(prompt(model, image=[picture(0, 32, 6464)]))
+    hashes = encoder.input_processor.multimodal_hashing_supported
+    small = plain | {"mm_processor_kwargs": {"size": {"shortest_edge": 1, "longest_edge": 2048}}}
+    for inputs, num_rows in [(small, 1), (plain, 6)]:
+        handoff = trtllm.encode(encoder, inputs)
+        output = trtllm.generate_async(trt.llm(), handoff, greedy()).result()
+        assert handoff.items[0].num_pads == num_rows
+        assert differences(output, expected(model, inputs)) == []
+    assert encoder.input_processor.multimodal_hashing_supported is hashes
+
+
+def test_a_content_key_follows_an_items_own_pixels_times_and_salt(trt, model):
+    encoder = trt.encoder()
+
+    def keys(*videos, **options):
+        handoff = trtllm.encode(encoder, prompt(model, video=list(videos)), **options)
+        return [item.content_key for item in handoff.items]
+
+    first, second = keys(clip(0), clip(1))
+    assert keys(clip(1), clip(0)) == [second, first]
+    others = keys(clip(0, [0, 1, 2, 3])) + keys(clip(0), cache_salt="tenant")
+    assert len({first, second, *others}) == 4
+
+
+def test_the_tower_has_a_budget_of_its_own(trt, model):
+    inputs = prompt(model, image=[picture(0, 256, 256)])  # 256 patches, and 64 pads
+    encoder = trt.encoder(max_num_tokens=200, encoder_max_num_tokens=256)
+    assert trtllm.encode(encoder, inputs).items[0].num_pads == 64
+    for name, room, other in [("encoder_max_num_tokens", 255, 999), ("max_num_tokens", 64, 999)]:
+        limits = {"max_num_tokens": other, "encoder_max_num_tokens": other} | {name: room}
+        encoder = trt.encoder(**limits)
+        with refused("limit.engine_tokens", f"its {name} is {room}"):
+            trtllm.encode(encoder, inputs)
+        assert encoder.requests == []
+
+
+def test_the_pixels_of_a_request_that_the_encoders_worker_refuses_are_freed(trt, inputs):
+    encoder = trt.encoder()
+    encoder.real_max_seq_len = 10
+    with refused("engine.request_failed", "default_max_tokens"):
+        trtllm.encode(encoder, inputs)
+    assert set(LEDGER.opens) == {1}
 
 
 def test_bfloat16_rows_arrive_bit_for_bit(trt, model, inputs, tmp_path):
@@ -220,7 +292,7 @@ def test_a_prompt_that_would_fail_or_be_mistimed_never_reaches_the_tower(
     assert encoder.requests == []
 
 
-@both_flavours
+@every_flavour
 def test_a_decode_worker_carries_on_from_plain_values(trt, model, inputs, handoff):
     sampling, wanted = greedy(), expected(model, inputs)
     first = trtllm.generate_async(trt.llm(**TRANSCEIVER), handoff, sampling, context_only=True)
@@ -257,7 +329,7 @@ def test_a_decode_state_that_is_damaged_or_for_another_prompt_is_refused(trt, ha
         trtllm.generate_async(trt.llm(), handoff, context_only=True)
 
 
-@both_flavours
+@every_flavour
 def test_the_examples_in_the_manual_run(trt, model, inputs):
     page = (ROOT / "docs/tensorrt-llm.md").read_text()
     mended, split = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from mmhandoff.adapters import trtllm
 from mmhandoff.adapters.trtllm import inputs
 from mmhandoff.adapters.trtllm.sampling import sampling_params
 from mmhandoff.client import Frames
@@ -22,7 +21,7 @@ from tests.support.layouts import edit
 from tests.support.oracle import differences
 from tests.support.refusals import refused
 from tests.support.services import eventually, here
-from tests.trtllm.prompts import TRANSCEIVER, both_flavours, greedy
+from tests.trtllm.prompts import TRANSCEIVER, both_flavours, every_flavour
 from tests.trtllm.stand_in import worker
 from tests.trtllm.stand_in.handles import LEDGER
 
@@ -208,12 +207,53 @@ async def test_extreme_sampling_options_fit_the_engines_types(client, engine):
     sampling_params(Sampling(temperature=1e300), 300, 1).bind()  # only the SDK refuses this
 
 
+@every_flavour
 async def test_a_prompt_past_a_limit_that_the_worker_kept_to_itself_frees_its_handles(
     client, engine, question
 ):
     engine._llm.real_max_seq_len = 10
     with refused("limit.prompt_tokens", "KV cache"):
         await client.chat(question).result()
+    engine._llm.too_long = "words that no release has used yet"
+    with refused("engine.request_failed", "no release"):
+        await client.chat(question).result()
+    assert LEDGER.problems() == []
+
+
+async def test_a_refusal_that_comes_after_its_caller_has_left_frees_its_handles(
+    client, engine, question
+):
+    llm, go_on = engine._llm, threading.Event()
+    llm.real_max_seq_len = 10
+    llm._worker.submit(go_on.wait, 30)
+    async with client.chat(question) as stream:
+        reading = asyncio.ensure_future(stream.result())
+        await eventually(lambda: llm.requests)
+        await stream.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+    await eventually(llm.requests[0].output.aborted)
+    go_on.set()
+    await eventually(lambda: LEDGER.problems() == [])
+
+
+async def test_an_image_of_another_size_and_a_refused_first_item_do_no_harm(client, model, files):
+    with refused("media.unprocessable"):
+        await client.encode(ask(image(files.picture(0, 6464, 32))))
+    for options in ({}, {"size": {"shortest_edge": 1, "longest_edge": 2048}}):
+        request = ask(image(files.picture()), "What is this?", mm_processor_kwargs=options)
+        assert differences(await client.chat(request).result(), model.oracle.answer(request)) == []
+
+
+@pytest.mark.parametrize("interval", [0, 8])
+async def test_a_hybrid_model_reports_the_reuse_that_its_worker_has(trt, models, interval):
+    settings = {"folder": models("qwen3_5").folder}
+    cache = {"mamba_state_config": {"periodic_snapshot_interval": interval}}
+    engine = trt.prefill_back_end(settings, kv_cache_config=cache, max_seq_len=64)
+    async with here(trt.encoder_back_end(settings), engine) as client:
+        for _ in range(2):
+            usage = (await client.chat(ask("What is this?", max_tokens=1)).result()).usage
+        reported = (await client.prefill_info()).prefix_reuse
+    assert reported == (usage.cached_tokens > 0) == (interval > 0)
 
 
 async def test_a_failure_in_the_worker_fails_one_request(client, question, monkeypatch):
@@ -256,17 +296,6 @@ async def test_an_item_that_is_refused_before_the_tower_leaves_nothing(trt, file
     assert back_end._encoder.requests == [] and LEDGER.opens
 
 
-@both_flavours
-async def test_a_context_only_service_hands_over_to_a_decode_worker(trt, model, files):
-    engine, request = trt.prefill_back_end(context_only=True, **TRANSCEIVER), files.mixed()
-    async with here(trt.encoder_back_end(), engine) as client:
-        answer = await client.chat(request).result()
-    wanted, state = model.oracle.answer(request), answer.extensions["trtllm.decode_state"]
-    assert (list(answer.token_ids), answer.finish_reason) == (wanted.token_ids[:1], "length")
-    rest = trtllm.decode_async(trt.llm(**TRANSCEIVER), answer.handoff, state, greedy())
-    assert (await rest.aresult()).outputs[0].token_ids == wanted.token_ids
-
-
 async def test_an_aborted_context_only_request_frees_the_handles_that_come_back(trt, question):
     engine = trt.prefill_back_end(context_only=True, **TRANSCEIVER)
     llm = engine._llm
@@ -280,6 +309,7 @@ async def test_an_aborted_context_only_request_frees_the_handles_that_come_back(
         before = len(LEDGER.opens)
         llm.gate.release()
         await eventually(lambda: LEDGER.opens[before:] == [1, 1])
+    assert LEDGER.stalls == 0
 
 
 def test_engine_arguments_are_passed_through_and_its_log_avoids_standard_output(trt, capfd):

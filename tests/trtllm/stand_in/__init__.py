@@ -1,6 +1,6 @@
 """A strict stand-in for TensorRT-LLM, which cannot be installed without a GPU.
 
-Its signatures, refusals and handling of handles follow the engine's source; its arithmetic is
+Its signatures, refusals, handles and KV look-up follow the engine's source; its arithmetic is
 transformers'. It is on no import path, so it shadows a real package only while it is installed.
 """
 
@@ -8,9 +8,7 @@ import sys
 from contextlib import contextmanager
 from types import ModuleType
 
-from tests.trtllm.stand_in import engines, handles, values
-
-VERSIONS = {"old": "1.2.1", "affected": "1.3.0rc25", "fixed": "1.4.0rc4"}
+from tests.trtllm.stand_in import engines, values
 
 
 def modules(flavour):
@@ -19,14 +17,16 @@ def modules(flavour):
     encoder = type("MultimodalEncoder", (engines.MultimodalEncoder,), {"kinds": kinds})
     contents = {
         "": {
-            "__version__": VERSIONS[flavour],
+            "__version__": kinds.version,
             "LLM": llm,
             "MultimodalEncoder": encoder,
             "SamplingParams": values.SamplingParams,
             "DisaggregatedParams": kinds.DisaggregatedParams,
         },
         "._torch": {},
-        "._torch.shared_tensor": {"SharedTensorContainer": handles.SharedTensorContainer},
+        "._torch.shared_tensor": {"SharedTensorContainer": kinds.SharedTensorContainer},
+        ".executor": {},
+        ".executor.base_worker": {"BaseWorker": engines.BaseWorker},
         ".inputs": {},
         ".inputs.multimodal": {
             "MultimodalInput": kinds.MultimodalInput,

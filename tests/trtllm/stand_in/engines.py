@@ -15,6 +15,7 @@ import torch
 import transformers as hf
 
 from tests.trtllm.stand_in import handles, values, worker
+from tests.trtllm.stand_in.handles import PortableContainer
 from tests.trtllm.stand_in.processor import InputProcessor, mrope
 from tests.trtllm.stand_in.sampler import Sampler
 from tests.trtllm.stand_in.values import RequestError, require
@@ -26,6 +27,7 @@ TRANSFERS = {}  # what context_only requests hold for a decode worker, by reques
 class Args:
     model: str
     max_num_tokens: int = 8192
+    encoder_max_num_tokens: int | None = None
     max_seq_len: int | None = None
     enable_chunked_prefill: bool = False
     disable_overlap_scheduler: bool = False
@@ -37,11 +39,14 @@ class Args:
     sampler_type: str = "auto"
 
     def __post_init__(self):
-        self.kv_cache_config = SimpleNamespace(
-            **{"enable_block_reuse": True} | (self.kv_cache_config or {})
-        )
+        defaults = {"enable_block_reuse": True, "tokens_per_block": 32, "mamba_state_config": {}}
+        self.kv_cache_config = SimpleNamespace(**defaults | (self.kv_cache_config or {}))
         if self.cache_transceiver_config is not None:
             self.cache_transceiver_config = SimpleNamespace(**self.cache_transceiver_config)
+
+
+class BaseWorker:
+    """An engine's executor is one if the worker is in the caller's process, and else a proxy."""
 
 
 class RequestOutput:
@@ -116,19 +121,21 @@ class _Base:
         require(not unknown, f"{type(self).__name__} got invalid argument: {min(unknown or [''])}")
         self.args, self._hf_model_dir = Args(model=model, **kwargs), Path(model)
         processor, self._model = _load(str(model))
-        self.input_processor = InputProcessor(processor, self._model)
+        self.input_processor = InputProcessor(processor, self._model, self.kinds.is_fixed)
+        self._is_in_process = os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1"
+        self._executor = BaseWorker() if self._is_in_process else object()
         self._worker = ThreadPoolExecutor(1)
         # For tests: every request; a gate for each step; and what the worker never reports.
         self.requests, self.gate, self.is_dead = [], threading.Semaphore(1 << 30), False
         self.real_max_seq_len = self.args.max_seq_len or 1 << 20
+        self.too_long = self.kinds.too_long
 
     def preprocess(self, inputs, sampling_params=None, disaggregated_params=None):
         require(inputs.keys() & {"prompt", "prompt_token_ids"}, "no prompt", TypeError)
         given, params = disaggregated_params, None
         if given and given.multimodal_embedding_handles is not None:
             require(given.request_type != "generation_only", "a decode worker takes no rows")
-            checks = self.kinds.name == "fixed"
-            ids, params = self.input_processor.from_handles(inputs, given, checks)
+            ids, params = self.input_processor.from_handles(inputs, given)
         elif "multi_modal_data" in inputs:
             ids, params = self.input_processor.from_media(inputs)
         else:
@@ -149,10 +156,13 @@ class _Base:
     def _submit(self, inputs, sampling, given=None, streaming=False, salt=None):
         require(not self.is_dead, "LLM is shutting down", RuntimeError)
         require(salt is None or (isinstance(salt, str) and salt), "a salt is a non-empty string")
+        require(len((salt or "").encode()) <= 256, "cache_salt exceeds the maximum length")
         if not isinstance(inputs, values.PreprocessedInputs):
             inputs = self.preprocess(inputs, sampling, given)
         ids, kind = inputs.prompt_token_ids, given and given.request_type
         values.require_int32s("prompt_token_ids", ids)
+        if kind == "generation_only" and self.kinds.SharedTensorContainer is PortableContainer:
+            self._require_portable(ids, inputs.multimodal_params or values.MultimodalParams())
         is_whole = not self.args.enable_chunked_prefill and kind != "generation_only"
         if is_whole and len(ids) > self.args.max_num_tokens:
             raise RequestError("the prompt exceeds max_num_tokens")
@@ -163,15 +173,31 @@ class _Base:
         request.output = output
         self.requests.append(request)
         # As if it had crossed to another process.
-        self._worker.submit(self._serve, request, copy.deepcopy(inputs.multimodal_params))
+        params = copy.deepcopy(inputs.multimodal_params) or values.MultimodalParams()
+        self._worker.submit(self._serve, request, params)
         return output
+
+    def _require_portable(self, ids, params):
+        sent = params.multimodal_data.get("mrope_config", {}).values()
+        has_media = torch.isin(torch.tensor(ids), self.input_processor.get_mm_token_ids()).any()
+        by_value = [each["method_key"] for each in sent] == [handles.BYTES] * 2
+        require(by_value or not (sent or has_media), "decode requires portable mRoPE")
+        if has_media and self.args.kv_cache_config.enable_block_reuse:
+            require(params.multimodal_input, "KV reuse requires cache identity")
+
+    def _export(self, tensor):
+        return handles.exported_from_device(tensor, self._is_in_process)
+
+    def _export_mrope(self, data):
+        config = data.get("mrope_config", {})
+        return {f"{name}_handle": self._export(each.clone()) for name, each in config.items()}
 
     def _serve(self, request, params):
         try:
-            last = self._admit(request, params or values.MultimodalParams())
+            last = self._admit(request, params)
         except Exception as error:
             last = RequestError(str(error))
-        del params
+        params.multimodal_data = None  # its views go before the caller hears
         request.output.responses.put(last)
 
     def _admit(self, request, params):
@@ -180,7 +206,7 @@ class _Base:
             is_local = request.kind == "context_and_generation"
             require(is_local or (request.kind and has_peer), "kv_cache_transceiver is disabled")
         room = self.real_max_seq_len - len(request.ids)
-        require(room > 0, f"`default_max_tokens` ({room}) must be greater than 0")
+        require(room > 0, self.too_long)
         request.sampling.bind()
         request.max_tokens = min(room, request.sampling.max_tokens)
         request.spans = params.multimodal_input
@@ -197,14 +223,20 @@ class MultimodalEncoder(_Base):
 
     def _run(self, request, data):
         self.gate.acquire()
+        if "multimodal_embedding_lengths" not in data:
+            return {"reason": "length"}  # it skips the request, silently
         rows = worker.encode(self._model, data)
-        require(4 * len(rows) <= self.args.max_num_tokens, "the tower's workspace overflowed")
-        views = list(rows.split(data["multimodal_embedding_lengths"]))
+        room = self.args.encoder_max_num_tokens or self.args.max_num_tokens
+        require(4 * len(rows) <= room, "the tower's workspace overflowed")
+        views = rows.split(data["multimodal_embedding_lengths"])
+        hashes = request.spans and request.spans.multimodal_hashes
         params = self.kinds.DisaggregatedParams(
-            multimodal_embedding_handles=handles.exported(views),
-            multimodal_hashes=request.spans.multimodal_hashes,
-            **_mrope_handles(data),
+            multimodal_embedding_handles=list(map(self._export, views)),
+            multimodal_hashes=hashes,
+            **self._export_mrope(data),
         )
+        if self.kinds.is_fixed:  # it fills in parameters that it already has, with no defaults
+            params.multimodal_hashes = hashes
         return {"reason": "length", "params": params}
 
 
@@ -212,7 +244,12 @@ class LLM(_Base):
     def __init__(self, model, **kwargs):
         super().__init__(model, **kwargs)
         self.has_tower = os.environ.get("TLLM_MULTIMODAL_DISAGGREGATED") != "1"
-        self._cache = {}
+        self._cache, config = {}, self.args.kv_cache_config
+        # The worker's loader changes its own copy of the arguments, and not the caller's.
+        layers = getattr(self._model.config.text_config, "layer_types", None) or ()
+        interval = config.mamba_state_config.get("periodic_snapshot_interval", 0)
+        self._reuse_step = interval if "linear_attention" in layers else 1
+        self._reuses = config.enable_block_reuse and self._reuse_step > 0
 
     def generate_async(
         self,
@@ -233,18 +270,22 @@ class LLM(_Base):
             require(self.has_tower, "raw media needs a vision tower")
             rows = worker.encode(self._model, data)
             data["multimodal_embedding"] = list(rows.split(data["multimodal_embedding_lengths"]))
-        tokens, cached = [], 0
+        tokens, cached, step = [], 0, self._reuse_step
         if request.kind == "generation_only":
             require(request.given.opaque_state == b"peer", "the context's state was not passed on")
             states = TRANSFERS.pop(request.given.disagg_request_id)
             tokens = [(token, None) for token in request.given.first_gen_tokens]
+            step = self.args.kv_cache_config.tokens_per_block  # what it holds is not transferred
         else:
             states = worker.prompt_states(self._model, request.ids, data)
-            if self.args.kv_cache_config.enable_block_reuse:
-                cached = worker.reuse(self._cache, states, request.ids, request.spans, request.salt)
+        if self._reuses:
+            known = request.ids, request.spans, request.salt
+            cached = worker.reuse(self._cache, states, *known, step)
         last = self._decode(request, states, tokens, worker.delta_of(data), cached)
         if request.kind == "context_only":
             TRANSFERS[request.given.disagg_request_id] = states
+            for _ in range(cached, len(request.ids), self.args.max_num_tokens):
+                mrope_handles = self._export_mrope(data)  # only the last chunk's are returned
             last["params"] = replace(
                 request.given,
                 first_gen_tokens=[token for token, _ in tokens],
@@ -252,7 +293,7 @@ class LLM(_Base):
                 ctx_request_id=len(self.requests),
                 opaque_state=b"peer",
                 multimodal_embedding_handles=None,
-                **_mrope_handles(data),
+                **mrope_handles,
             )
         return last
 
@@ -266,7 +307,10 @@ class LLM(_Base):
             if request.output.aborted():
                 return {"reason": "cancelled"}
             if tokens:
-                states.append(worker.state_of(self._model, tokens[-1][0], len(states) + delta))
+                # In older source, the deltas of the other requests in its batch would shift.
+                require(self.kinds.is_fixed or delta is not None, "a request decodes with no delta")
+                position = len(states) + (delta or 0)
+                states.append(worker.state_of(self._model, tokens[-1][0], position))
             logits = worker.next_logits(self._model, states)
             token, logprobs = sampler.draw(logits, [token for token, _ in tokens])
             tokens.append((token, logprobs))
@@ -285,8 +329,3 @@ class LLM(_Base):
             if request.streaming and len(tokens) % self.args.stream_interval == 0:
                 request.output.responses.put(response)
                 sent = len(tokens)
-
-
-def _mrope_handles(data):
-    config = data.get("mrope_config", {})
-    return {f"{name}_handle": handles.exported(each.clone()) for name, each in config.items()}

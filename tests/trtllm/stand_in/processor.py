@@ -1,6 +1,7 @@
 """The engine's input processor for Qwen3-VL, and the handoff that it has of its own."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import fields
 from itertools import accumulate, groupby
 
@@ -14,13 +15,25 @@ PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 class InputProcessor:
-    def __init__(self, processor, model):
+    def __init__(self, processor, model, is_fixed):
         self._processor, self._model, self._config = processor, model, model.config
+        self._is_fixed = is_fixed
+        self.multimodal_hashing_supported = None
 
     def get_mm_token_ids(self):
         return torch.tensor([self._config.image_token_id, self._config.video_token_id])
 
     def from_media(self, inputs):
+        """The first prompt settles whether it hashes, even if that prompt is itself at fault."""
+        if self.multimodal_hashing_supported is None:
+            self.multimodal_hashing_supported = False
+            with suppress(Exception):
+                made = self._process(inputs, hashes=True)
+                self.multimodal_hashing_supported = True
+                return made
+        return self._process(inputs, self.multimodal_hashing_supported)
+
+    def _process(self, inputs, hashes):
         media, options = inputs["multi_modal_data"], dict(inputs.get("mm_processor_kwargs") or {})
         if videos := media.get("video"):
             options["videos"] = [_stacked(each.frames) for each in videos]
@@ -48,15 +61,24 @@ class InputProcessor:
             }
             lengths += (grids.prod(1) // 4).tolist()
         ids = made["input_ids"][0].tolist()
-        data["multimodal_embedding_lengths"] = lengths
+        if hashes or self._is_fixed:
+            data["multimodal_embedding_lengths"] = lengths
         values.maybe_compute_mm_embed_cumsum(ids, {"multimodal_data": data}, self)
-        hashes = [_hash(each) for items in media.values() for each in items]
-        spans = values.MultimodalInput(multimodal_hashes=hashes, **self._runs(ids, lengths))
+        spans = self._hashed(media, ids, lengths) if hashes else None
         params = values.MultimodalParams(multimodal_input=spans, multimodal_data=data)
         params.to_handle("multimodal_data")
         return ids, params
 
-    def from_handles(self, inputs, params, checks_positions):
+    def _hashed(self, media, ids, lengths):
+        """It counts an image's tokens at the default size, whatever the request's options."""
+        if images := media.get("image"):
+            resizer = self._processor.image_processor
+            grids = resizer(images, do_rescale=False, return_tensors="pt")["image_grid_thw"]
+            require(sum(lengths) == grids.prod(1).sum() // 4, "the lengths do not match the pads")
+        hashes = [_hash(each) for items in media.values() for each in items]
+        return values.MultimodalInput(multimodal_hashes=hashes, **self._runs(ids, lengths))
+
+    def from_handles(self, inputs, params):
         rows = params.multimodal_embedding_handles
         levels = 1 + len(getattr(self._config.vision_config, "deepstack_visual_indexes", ()))
         width = levels * self._config.text_config.hidden_size
@@ -74,7 +96,7 @@ class InputProcessor:
         data = {"multimodal_embedding": rows, "multimodal_embedding_lengths": lengths}
         if positions := params.mrope_position_ids_handle:
             is_right = positions["tensor_size"] == [3, 1, len(ids)]
-            require(is_right or not checks_positions, "the mRoPE shape is not the prompt's")
+            require(is_right or not self._is_fixed, "the mRoPE shape is not the prompt's")
             data["mrope_config"] = mrope(positions, params.mrope_position_deltas_handle)
         values.maybe_compute_mm_embed_cumsum(ids, {"multimodal_data": data}, self)
         spans = values.MultimodalInput(multimodal_hashes=params.multimodal_hashes, **runs)

@@ -1,8 +1,8 @@
 """The engine's parameter classes, with the checks that they and its C++ bindings make."""
 
+import secrets
 from dataclasses import dataclass, field
 from itertools import pairwise
-from types import SimpleNamespace
 
 import torch
 
@@ -122,7 +122,7 @@ class PreprocessedInputs:
 
 
 @dataclass(slots=True, kw_only=True)
-class DisaggregatedParams:
+class PeerParams:
     request_type: str | None = None
     first_gen_tokens: list | None = None
     first_gen_log_probs: list | None = None
@@ -132,6 +132,15 @@ class DisaggregatedParams:
     disagg_request_id: int | None = None
     ctx_dp_rank: int | None = None
     ctx_info_endpoint: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class NestedDisaggregatedParams(PeerParams):
+    multimodal: dict | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class DisaggregatedParams(PeerParams):
     multimodal_embedding_handles: list | None = None
     multimodal_hashes: list | None = None
     mrope_position_ids_handle: dict | None = None
@@ -140,8 +149,10 @@ class DisaggregatedParams:
     def __post_init__(self):
         kinds = (None, "context_only", "generation_only", "context_and_generation")
         require(self.request_type in kinds, f"unknown request type {self.request_type}")
-        if self.multimodal_embedding_handles is not None:
-            require_hashes(self.multimodal_hashes, len(self.multimodal_embedding_handles))
+        if (rows := self.multimodal_embedding_handles) is not None:
+            if self.multimodal_hashes is None:  # one random hash for all
+                self.multimodal_hashes = [[secrets.randbits(31) for _ in range(8)]] * len(rows)
+            require_hashes(self.multimodal_hashes, len(rows))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -213,11 +224,29 @@ def maybe_compute_mm_embed_cumsum(prompt_token_ids, extra_processed_inputs, inpu
     data.setdefault("multimodal_embed_mask_cumsum", is_pad.cumsum(0))
 
 
+@dataclass
+class Flavour:
+    version: str
+    DisaggregatedParams: type
+    MultimodalInput: type = MultimodalInput
+    SharedTensorContainer: type = handles.SharedTensorContainer
+    too_long: str = "`default_max_tokens` must be greater than 0"
+
+    @property
+    def is_fixed(self):
+        return self.DisaggregatedParams is FixedDisaggregatedParams
+
+
+# The last two follow source that belongs to no known release.
 FLAVOURS = {
-    name: SimpleNamespace(name=name, MultimodalInput=spans, DisaggregatedParams=params)
-    for name, spans, params in [
-        ("old", OldMultimodalInput, DisaggregatedParams),
-        ("affected", MultimodalInput, DisaggregatedParams),
-        ("fixed", MultimodalInput, FixedDisaggregatedParams),
-    ]
+    "old": Flavour("1.2.1", DisaggregatedParams, OldMultimodalInput),
+    "affected": Flavour("1.3.0rc25", DisaggregatedParams),
+    "fixed": Flavour("1.4.0rc4", FixedDisaggregatedParams),
+    "later": Flavour(
+        "1.5.0.dev0",
+        FixedDisaggregatedParams,
+        SharedTensorContainer=handles.PortableContainer,
+        too_long="This model's maximum context length is 10 tokens.",
+    ),
+    "nested": Flavour("2.0.0.dev0", NestedDisaggregatedParams),
 }

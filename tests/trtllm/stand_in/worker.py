@@ -39,25 +39,31 @@ def prompt_states(model, ids, data):
 
 def delta_of(data):
     if "mrope_config" not in data:
-        return 0
+        return None
     delta = data["mrope_config"]["mrope_position_deltas"]
     require((delta.shape, delta.dtype) == ((1, 1), torch.int32), "the delta's form")
     return int(delta)
 
 
-def reuse(cache, states, ids, spans, salt):
-    """A token is known by the salt, the ids so far, and its item's hash. Not by its position."""
+def reuse(cache, states, ids, spans, salt, block_tokens):
+    """A token is known by the salt, the ids so far, and its item's hash. Not by its position.
+
+    Cached states take the place of those in `states`, in whole blocks. The rest join the cache.
+    """
     owners = {}
     for words, runs in (
         zip(spans.multimodal_hashes, spans.runs_by_item(), strict=True) if spans else ()
     ):
         indices = (index for start, length in runs for index in range(start, start + length))
         owners |= {index: (*words, row) for row, index in enumerate(indices)}
-    node, num_cached = cache.setdefault(salt, {}), 0
+    node, found = cache.setdefault(salt, {}), []
     for index, token in enumerate(ids[:-1]):
         key = (token, owners.get(index))
-        num_cached += key in node
-        states[index], node = node.setdefault(key, (states[index], {}))
+        if key in node:
+            found.append(node[key][0])
+        _, node = node.setdefault(key, (states[index], {}))
+    num_cached = len(found) // block_tokens * block_tokens
+    states[:num_cached] = found[:num_cached]
     return num_cached
 
 

@@ -1,7 +1,7 @@
 """One request to an `LLM`: a prefill, and perhaps its decoding on a separate worker.
 
-The engine's own parameters hold handles, which work once and on one host. The decode state here
-holds plain values, and the decode worker takes its positions from the handoff.
+The engine's own parameters hold handles, which work once and on one host. The decode state holds
+plain values, and the decode worker takes its positions from the handoff.
 """
 
 from __future__ import annotations
@@ -10,12 +10,18 @@ import copy
 import secrets
 from collections.abc import Collection
 from typing import Any
-
-import msgpack
+from weakref import WeakKeyDictionary
 
 from mmhandoff.adapters.trtllm import handles
+from mmhandoff.adapters.trtllm import state as states
 from mmhandoff.adapters.trtllm.handles import Exports
-from mmhandoff.adapters.trtllm.inputs import engine_inputs, export_mrope
+from mmhandoff.adapters.trtllm.inputs import (
+    decode_inputs,
+    engine_inputs,
+    engine_salt,
+    export_mrope,
+    hashes_in,
+)
 from mmhandoff.adapters.trtllm.target import (
     checkpoint_of,
     require_context,
@@ -26,19 +32,10 @@ from mmhandoff.adapters.trtllm.target import (
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.core.keys import digest
 
 _FIRST_GLOBAL_ID = 1 << 40  # the engine's own request ids are below it
 
-_STATE_FIELDS = {
-    "first_gen_tokens": list,
-    "draft_tokens": list,
-    "ctx_request_id": int,
-    "disagg_request_id": int,
-    "ctx_dp_rank": int,
-    "ctx_info_endpoint": str,
-    "opaque_state": bytes,
-}
+_prefilled: WeakKeyDictionary[Any, states.Media] = WeakKeyDictionary()  # by context_only output
 
 
 def generate_async(
@@ -62,8 +59,8 @@ def generate_async(
         require_transceiver(llm)
     rows = [item.rows.array() for item in handoff.items]
     exports = Exports()
-    with typed_errors(llm), exports.discarded_on_error():
-        inputs = engine_inputs(llm, checked, rows, exports)
+    with typed_errors(llm), exports.reclaimed_on_error():
+        inputs = engine_inputs(llm, checked, rows, exports, context_only)
         return submit(llm, checked, inputs, sampling_params, streaming, context_only)
 
 
@@ -85,19 +82,24 @@ def submit(
         disaggregated = DisaggregatedParams(
             request_type="context_only", disagg_request_id=request_id
         )
-    return llm.generate_async(
+    hashes = hashes_in(inputs)  # a worker in this process takes them out
+    output = llm.generate_async(
         inputs,
         sampling_params=copy.copy(sampling_params),  # context_only overwrites max_tokens
         streaming=streaming,
         disaggregated_params=disaggregated,
-        cache_salt=checked.handoff.cache_salt or None,
+        cache_salt=engine_salt(checked),
     )
+    if context_only:
+        _prefilled[output] = states.Media(states.claims_of(checked), hashes)
+    return output
 
 
 def decode_state(output: Any) -> bytes | None:
     """What `decode_async` needs of a finished `context_only` output, as one msgpack map.
 
-    None if there is nothing to decode, as when the first token ended the answer.
+    None if there is nothing to decode, as when the first token ended the answer. It opens CUDA
+    handles, so keep it off an event loop.
     """
     if not output.finished:
         raise InvalidRequestError("argument.invalid", "the request has not finished")
@@ -108,9 +110,7 @@ def decode_state(output: Any) -> bytes | None:
     goes_on = output.outputs[0].finish_reason in ("length", "not_finished")
     if not (goes_on and getattr(params, "first_gen_tokens", None)):
         return None
-    state = {name: value for name in _STATE_FIELDS if (value := getattr(params, name)) is not None}
-    packed: bytes = msgpack.packb(state | {"prompt": _prompt_digest(output.prompt_token_ids)})
-    return packed
+    return states.write(params, output.prompt_token_ids, _prefilled.get(output))
 
 
 def decode_async(
@@ -132,43 +132,15 @@ def decode_async(
     checked = check(handoff, model=model, compatible_digests=compatible_digests)
     require_transceiver(llm)
     require_context(llm, checked.num_tokens)
-    token_ids = list(map(int, handoff.token_ids))
-    values = _read_state(state, token_ids, model.format.vocab_size)
+    values, hashes = states.read(state, checked)
     exports = Exports()
-    with typed_errors(llm), exports.discarded_on_error():
-        mrope = {f"{name}_handle": each for name, each in export_mrope(checked, exports).items()}
-        params = DisaggregatedParams(request_type="generation_only", **values, **mrope)
+    with typed_errors(llm), exports.reclaimed_on_error():
+        mrope = export_mrope(checked, exports.add_by_value)
+        values |= {f"{name}_handle": each for name, each in mrope.items()}
         return llm.generate_async(
-            {"prompt_token_ids": token_ids},
+            decode_inputs(checked, hashes, mrope),
             sampling_params=sampling_params,
             streaming=streaming,
-            disaggregated_params=params,
-            cache_salt=handoff.cache_salt or None,
+            disaggregated_params=DisaggregatedParams(request_type="generation_only", **values),
+            cache_salt=engine_salt(checked),
         )
-
-
-def _read_state(state: bytes, token_ids: list[int], vocab_size: int) -> dict[str, Any]:
-    try:
-        values = msgpack.unpackb(state)
-    except (TypeError, ValueError, msgpack.UnpackException) as error:
-        raise _malformed(f"is not msgpack ({error!r})") from None
-    if not isinstance(values, dict) or not values.get("first_gen_tokens"):
-        raise _malformed("is not what decode_state returns")
-    if values.pop("prompt", None) != _prompt_digest(token_ids):
-        raise _malformed("is for another prompt than the handoff's")
-    for name, value in values.items():
-        if type(value) is not _STATE_FIELDS.get(name) or (
-            type(value) is int and not 0 <= value < 2**63
-        ):
-            raise _malformed(f"may not have {name!r:.80} of {value!r:.80}")
-        if type(value) is list and not all(type(x) is int and 0 <= x < vocab_size for x in value):
-            raise _malformed(f"has {name} that are not in the vocabulary")
-    return values
-
-
-def _prompt_digest(token_ids: list[int]) -> bytes:
-    return digest(list(map(int, token_ids)))
-
-
-def _malformed(problem: str) -> InvalidRequestError:
-    return InvalidRequestError("argument.invalid", f"the decode state {problem}", "state")

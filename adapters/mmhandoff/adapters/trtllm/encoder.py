@@ -41,6 +41,7 @@ class TrtllmEncoder:
         self._encoder = target.start("MultimodalEncoder", backend)
         self._checkpoint = target.checkpoint_of(self._encoder)
         try:
+            target.require_own_process(self._encoder)
             self._processor = self._checkpoint.load_processor()
         except BaseException:
             self.close()
@@ -88,8 +89,9 @@ class TrtllmEncoder:
         """The item is checked as a prompt of its own, against the engine's positions for it."""
         encoded = outputs.run(self._encoder, processed)
         try:
+            keys = [b"the service makes its own"]
             alone = outputs.assemble(
-                self._checkpoint, processed.expansions, encoded, limits=self._limits
+                self._checkpoint, processed.expansions, keys, encoded, limits=self._limits
             )
         except InvalidHandoffError as error:
             message = f"TensorRT-LLM's encoder gave an invalid item: {error.message}"

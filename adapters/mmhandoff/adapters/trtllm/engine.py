@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,8 @@ from mmhandoff.transport.threads import run_to_end
 DECODE_STATE = "trtllm.decode_state"
 _FINISHED = ("stop", "length", "not_finished")  # the last is how context_only may end
 _GRAMMAR_FAILED = "Guided decoding error:"  # its errors cross from the worker as text
+# The worker may cut its context to fit its KV cache, and tells nobody until a prompt is too long.
+_TOO_LONG = ("`default_max_tokens`", "maximum context length")
 
 
 class TrtllmEngine:
@@ -35,17 +37,17 @@ class TrtllmEngine:
             raise InvalidRequestError("setting.invalid", "context_only must be true or false")
         os.environ["TLLM_MULTIMODAL_DISAGGREGATED"] = "1"  # the workers then build no vision tower
         self._llm = llm = target.start("LLM", replace(backend, engine_args=arguments))
-        if self._context_only:
-            try:
+        try:
+            if self._context_only:
                 target.require_transceiver(llm)
-            except InvalidRequestError:
-                self.close()
-                raise
+            self.prefix_reuse = target.reuses_prefixes(llm)
+        except BaseException:
+            self.close()
+            raise
         checkpoint = target.checkpoint_of(llm)
         self.model = checkpoint.identity
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
         self.context_tokens = target.context_tokens(llm)
-        self.prefix_reuse = bool(llm.args.kv_cache_config.enable_block_reuse)
         self.sampling_features = offered(llm)
         self._end_ids = end_ids(checkpoint)
         self._endings: set[asyncio.Task[None]] = set()
@@ -53,16 +55,15 @@ class TrtllmEngine:
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
-        llm, exports = self._llm, Exports()
+        llm, exports, only = self._llm, Exports(), self._context_only
         target.require_room(llm, checked.num_tokens)
         with target.typed_errors(llm):
             params = sampling_params(sampling, self.model.format.vocab_size, checked.num_tokens)
         # The engine does not say beforehand what it has cached, so every row is fetched.
         lent = await rows.read(checked.window(0, checked.num_tokens))
-        with target.typed_errors(llm), exports.discarded_on_error():
-            inputs = await run_to_end(partial(engine_inputs, llm, checked, lent, exports))
+        with target.typed_errors(llm), exports.reclaimed_on_error():
+            inputs = await run_to_end(partial(engine_inputs, llm, checked, lent, exports, only))
             rows.verify()
-            only = self._context_only
             output = calls.submit(llm, checked, inputs, params, not only, only)
         del lent, inputs
 
@@ -70,13 +71,16 @@ class TrtllmEngine:
         try:
             while not output.finished:
                 await self._advance(output, exports)
-                steps = self._new_steps(output, num_sent, sampling)
+                state = None
+                if only and output.finished:
+                    state = await run_to_end(partial(calls.decode_state, output))
+                steps = self._new_steps(output, num_sent, sampling, state)
                 num_sent += len(steps)
                 for step in steps:
                     yield step
         finally:
             if not output.finished:
-                self._abort(output)
+                self._abort(output, exports)
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -84,7 +88,7 @@ class TrtllmEngine:
     async def _advance(self, output: Any, exports: Exports) -> None:
         with target.typed_errors(self._llm):
             try:
-                await anext(output)
+                await _reclaiming(anext(output), exports)
             except RuntimeError as error:
                 if _GRAMMAR_FAILED in str(error):
                     cause = first_line(error).partition(_GRAMMAR_FAILED)[2]
@@ -92,17 +96,15 @@ class TrtllmEngine:
                     raise InvalidRequestError(
                         "sampling.invalid", message, "response_format"
                     ) from None
-                # The worker may cut its context to fit its KV cache, and tells nobody. It refuses
-                # a longer prompt in these words, before it has opened anything.
-                if "`default_max_tokens`" not in str(error):
+                if not any(words in str(error) for words in _TOO_LONG):
                     raise
-                exports.discard()
                 message = f"the prompt does not fit the engine's KV cache: {error}"
                 raise LimitExceededError("limit.prompt_tokens", message, "token_ids") from None
 
-    def _new_steps(self, output: Any, num_sent: int, sampling: Sampling) -> list[Step]:
+    def _new_steps(
+        self, output: Any, num_sent: int, sampling: Sampling, state: bytes | None
+    ) -> list[Step]:
         [answer] = output.outputs
-        state = calls.decode_state(output) if self._context_only and output.finished else None
         reason = answer.finish_reason
         if output.finished and not (answer.token_ids and reason in _FINISHED):
             message = f"TensorRT-LLM ended the request as {reason!r}"
@@ -120,16 +122,26 @@ class TrtllmEngine:
             steps.append(Step(token_id, logprob, is_end, output.cached_tokens, extensions, top))
         return steps
 
-    def _abort(self, output: Any) -> None:
+    def _abort(self, output: Any, exports: Exports) -> None:
         with suppress(Exception):  # an engine that has died has nothing to abort
             output.abort()
-        if self._context_only:
-            ending = asyncio.create_task(_release_when_ended(output))
+        if self._context_only or not output.outputs[0].token_ids:
+            ending = asyncio.create_task(self._release_when_ended(output, exports))
             self._endings.add(ending)
             ending.add_done_callback(self._endings.discard)
 
+    async def _release_when_ended(self, output: Any, exports: Exports) -> None:
+        """The worker may yet refuse an aborted request, or answer it with handles of its own."""
+        with suppress(Exception):  # nobody is left to tell
+            await _reclaiming(output.aresult(), exports)
+            if self._context_only:
+                await run_to_end(partial(calls.decode_state, output))
 
-async def _release_when_ended(output: Any) -> None:
-    """The last response to an aborted request may still carry handles."""
-    with suppress(Exception):  # one that fails carries none
-        calls.decode_state(await output.aresult())
+
+async def _reclaiming(response: Awaitable[object], exports: Exports) -> None:
+    """An error does not say whether the worker had opened the request's handles."""
+    try:
+        await response
+    except Exception:
+        await run_to_end(exports.reclaim)
+        raise

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -32,17 +32,30 @@ class Exports:
         self._unopened.append(handle)
         return handle
 
-    def discard(self) -> None:
-        """For a request that the worker did not take."""
+    def add_by_value(self, tensor: torch.Tensor) -> Handle:
+        """A release that can put the bytes in the handle itself takes no other for decoding."""
+        if not hasattr(container := _container(), "from_tensor_bytes"):
+            return self.add(tensor)
+        handle: Handle = container.from_tensor_bytes(tensor).dump_to_dict()
+        return handle
+
+    def reclaim(self) -> None:
+        """For a request that has failed, whether or not the worker opened its handles.
+
+        These are files in host memory. One that the worker has opened and dropped is gone, and
+        cannot be opened. One that it still has is unlinked early, and its mapping stays whole.
+        """
         handles, self._unopened = self._unopened, []
-        discard(handles)
+        for handle in handles:
+            with suppress(Exception):
+                _container().from_dict(handle).get_local_view()
 
     @contextmanager
-    def discarded_on_error(self) -> Iterator[None]:
+    def reclaimed_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self.discard()
+            self.reclaim()
             raise
 
 
@@ -59,7 +72,7 @@ def discard(handles: Iterable[Handle]) -> None:
     for handle in handles:
         try:
             _container().from_dict(handle).get_local_view()
-        except Exception as error:  # its producer has gone, and so has its memory
+        except Exception as error:  # its producer has gone, or is this process
             _log.warning("could not release a TensorRT-LLM handle: %s", error)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,9 +15,11 @@ from mmhandoff.adapters.trtllm.handles import Exports, Handle
 from mmhandoff.adapters.trtllm.target import has_layout_field
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidHandoffError
+from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array
 
 _ITEM_TYPES = {"image": 0, "video": 1}
+_MAX_SALT_BYTES = 256
 
 
 def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
@@ -47,8 +49,13 @@ def hash_words(checked: CheckedHandoff) -> list[list[int]]:
     return [np.frombuffer(key, "<i4").tolist() for key in item_hashes(checked)]
 
 
+def engine_salt(checked: CheckedHandoff) -> str | None:
+    salt = checked.handoff.cache_salt
+    return digest(salt).hex() if len(salt.encode()) > _MAX_SALT_BYTES else salt or None
+
+
 def engine_inputs(
-    llm: Any, checked: CheckedHandoff, rows: Sequence[Array], exports: Exports
+    llm: Any, checked: CheckedHandoff, rows: Sequence[Array], exports: Exports, context_only: bool
 ) -> Any:
     """`PreprocessedInputs`, good for one submission. They hold a copy of `rows`."""
     from tensorrt_llm.inputs.multimodal import MultimodalParams
@@ -57,7 +64,13 @@ def engine_inputs(
     layout, hashes = layout_fields(checked), hash_words(checked)
     # torch has no read-only tensors.
     embeddings = [exports.add(to_torch(each.copy())) for each in rows]
-    mrope = export_mrope(checked, exports)
+    if context_only and not embeddings:
+        # The worker would leak a copy of the positions for each chunk. Text that is decoded here
+        # does need them: in older releases, a request with no delta shifts those of its batch.
+        return PreprocessedInputs(
+            prompt_token_ids=layout["prompt_token_ids"], multimodal_params=None
+        )
+    mrope = export_mrope(checked, exports.add)
     if not embeddings:
         params = MultimodalParams(multimodal_data={"mrope_config": mrope})
     elif has_layout_field():
@@ -67,13 +80,35 @@ def engine_inputs(
     return PreprocessedInputs(prompt_token_ids=layout["prompt_token_ids"], multimodal_params=params)
 
 
-def export_mrope(checked: CheckedHandoff, exports: Exports) -> dict[str, Handle]:
+def decode_inputs(
+    checked: CheckedHandoff, hashes: list[list[int]], mrope: dict[str, Handle]
+) -> Any:
+    """`PreprocessedInputs` with no rows. Token ids alone would match any image of the same size."""
+    from tensorrt_llm.inputs.multimodal import MultimodalParams
+    from tensorrt_llm.llmapi.llm import PreprocessedInputs
+
+    layout = layout_fields(checked)
+    params = MultimodalParams(
+        multimodal_input=_hashed_runs(layout, hashes) if hashes else None,
+        multimodal_data={"mrope_config": mrope},
+    )
+    return PreprocessedInputs(prompt_token_ids=layout["prompt_token_ids"], multimodal_params=params)
+
+
+def hashes_in(inputs: Any) -> list[list[int]]:
+    runs = inputs.multimodal_params and inputs.multimodal_params.multimodal_input
+    return list(runs.multimodal_hashes) if runs else []
+
+
+def export_mrope(
+    checked: CheckedHandoff, export: Callable[[torch.Tensor], Handle]
+) -> dict[str, Handle]:
     length = checked.num_tokens
     positions = torch.from_numpy(checked.window(0, length).positions)[:, None]
     delta = checked.decode_positions(length, length + 1)[:1] - length
     return {
-        "mrope_position_ids": exports.add(positions),
-        "mrope_position_deltas": exports.add(torch.from_numpy(delta).to(torch.int32)),
+        "mrope_position_ids": export(positions),
+        "mrope_position_deltas": export(torch.from_numpy(delta).to(torch.int32)),
     }
 
 
@@ -111,18 +146,24 @@ def _by_hand(
     embeddings: list[Handle],
     mrope: dict[str, Handle],
 ) -> Any:
-    from tensorrt_llm.inputs.multimodal import MultimodalInput, MultimodalParams
+    from tensorrt_llm.inputs.multimodal import MultimodalParams
     from tensorrt_llm.inputs.registry import maybe_compute_mm_embed_cumsum
 
-    spans = dict(layout)
-    token_ids = spans.pop("prompt_token_ids")
     data = {
         "multimodal_embedding": embeddings,
-        "multimodal_embedding_lengths": spans.pop("multimodal_embedding_lengths"),
-        "layout_metadata": {"item_types": spans.pop("item_types")},
+        "multimodal_embedding_lengths": layout["multimodal_embedding_lengths"],
+        "layout_metadata": {"item_types": layout["item_types"]},
         "mrope_config": mrope,
     }
     # Chunked prefill and KV reuse find their rows by it.
+    token_ids = layout["prompt_token_ids"]
     maybe_compute_mm_embed_cumsum(token_ids, {"multimodal_data": data}, llm.input_processor)
-    identity = MultimodalInput(multimodal_hashes=hashes, **spans)
-    return MultimodalParams(multimodal_input=identity, multimodal_data=data)
+    return MultimodalParams(multimodal_input=_hashed_runs(layout, hashes), multimodal_data=data)
+
+
+def _hashed_runs(layout: dict[str, list[int]], hashes: list[list[int]]) -> Any:
+    from tensorrt_llm.inputs.multimodal import MultimodalInput
+
+    others = ("prompt_token_ids", "multimodal_embedding_lengths", "item_types")
+    runs = {name: each for name, each in layout.items() if name not in others}
+    return MultimodalInput(multimodal_hashes=hashes, **runs)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from mmhandoff.adapters.interface import Expansion
 from mmhandoff.adapters.models.arrays import to_numpy
@@ -16,7 +18,12 @@ from mmhandoff.adapters.models.layout import Indices, items_of
 from mmhandoff.adapters.models.prompt import Prompt
 from mmhandoff.adapters.models.video import group_times
 from mmhandoff.adapters.trtllm import handles
-from mmhandoff.adapters.trtllm.target import checkpoint_of, require_context, typed_errors
+from mmhandoff.adapters.trtllm.target import (
+    checkpoint_of,
+    require_context,
+    require_own_process,
+    typed_errors,
+)
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     InternalError,
@@ -31,6 +38,7 @@ from mmhandoff.core.model import PromptFormat
 from mmhandoff.core.tensor import Array, TensorHandle
 
 _DATA = "multimodal_data"
+_PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,6 @@ class Processed:
 @dataclass(frozen=True, kw_only=True)
 class Encoded:
     token_ids: Sequence[int]
-    hashes: Sequence[Sequence[int]]
     rows: Sequence[Array]
     positions: Array  # [3, 1, tokens]
     delta: int
@@ -57,8 +64,10 @@ def encode(encoder: Any, inputs: Mapping[str, Any], *, cache_salt: str = "") -> 
     with videos, and perhaps `mm_processor_kwargs`. This blocks.
     """
     checkpoint = checkpoint_of(encoder)
+    require_own_process(encoder)
     processed = process(encoder, checkpoint, inputs)
-    return assemble(checkpoint, processed.expansions, run(encoder, processed), cache_salt)
+    keys = _content_keys(processed, [checkpoint.identity.facts(), cache_salt])
+    return assemble(checkpoint, processed.expansions, keys, run(encoder, processed), cache_salt)
 
 
 def process(encoder: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any]) -> Processed:
@@ -71,15 +80,20 @@ def process(encoder: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any]) -> 
         times = [group_times(_frame_times(each), group_frames) for each in media]
     with typed_errors(encoder):
         try:
-            with handles.EXPORT_LOCK:
+            with handles.EXPORT_LOCK, _without_hashing(encoder.input_processor):
                 processed = encoder.preprocess({**inputs, "multi_modal_data": {modality: media}})
         except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
             message = f"the model's processor refuses this {modality}: {first_line(error)}"
             raise InvalidRequestError("media.unprocessable", message) from None
         processed.multimodal_params.to_tensor(_DATA)
-        grids = processed.multimodal_params.multimodal_data[modality][f"{modality}_grid_thw"]
+        data = processed.multimodal_params.multimodal_data
+        grids = data[modality][f"{modality}_grid_thw"]
+    patches = grids.prod(dim=1)
     require_context(encoder, len(processed.prompt_token_ids))
-    _require_room(encoder, max(int(grids.prod(dim=1).sum()), len(processed.prompt_token_ids)))
+    _require_room(encoder, int(patches.sum()), len(processed.prompt_token_ids))
+    # Some releases count rows only while they hash, and skip a request that has no counts.
+    num_rows = patches // checkpoint.identity.format.spatial_merge_size**2
+    data.setdefault("multimodal_embedding_lengths", num_rows.tolist())
     expansions = [
         Expansion(modality=modality, text="", grid=Grid(*grid), timestamps=own)
         for grid, own in zip(grids.tolist(), times, strict=True)
@@ -94,11 +108,11 @@ def run(encoder: Any, processed: Processed) -> Encoded:
         with handles.EXPORT_LOCK:
             params.to_handle(_DATA)
         try:
-            pending = encoder.generate_async(processed.inputs)
+            output = encoder.generate_async(processed.inputs).result()
         except BaseException:
-            params.to_tensor(_DATA)
+            with suppress(Exception):  # as in `Exports.reclaim`
+                params.to_tensor(_DATA)
             raise
-        output = pending.result()
         result = output.disaggregated_params
         mrope = handles.mrope_handles(result)
         rows = getattr(result, "multimodal_embedding_handles", None) or []
@@ -108,11 +122,34 @@ def run(encoder: Any, processed: Processed) -> Encoded:
     *embeddings, positions, delta = tensors
     return Encoded(
         token_ids=output.prompt_token_ids,
-        hashes=result.multimodal_hashes or [],
         rows=[to_numpy(each) for each in embeddings],
         positions=positions.cpu().numpy(),
         delta=int(delta),
     )
+
+
+@contextmanager
+def _without_hashing(processor: Any) -> Iterator[None]:
+    """To hash, the engine counts an image's tokens at the default size, and fails at any other.
+
+    The setting is put back, since the encoder may be the caller's.
+    """
+    before, processor.multimodal_hashing_supported = processor.multimodal_hashing_supported, False
+    try:
+        yield
+    finally:
+        processor.multimodal_hashing_supported = before
+
+
+def _content_keys(processed: Processed, scope: object) -> list[bytes]:
+    expansions, data = processed.expansions, processed.inputs.multimodal_params.multimodal_data
+    modality = expansions[0].modality
+    pixels = data[modality][_PIXELS[modality]].cpu().contiguous().view(torch.uint8)
+    shares = pixels.split([each.grid.t * each.grid.h * each.grid.w for each in expansions])
+    return [
+        digest(["trtllm", str(each.grid), each.timestamps, scope], share.numpy().data)
+        for each, share in zip(expansions, shares, strict=True)
+    ]
 
 
 def _only_modality(inputs: Mapping[str, Any]) -> tuple[str, list[Any]]:
@@ -147,41 +184,41 @@ def _frame_times(video: Any) -> list[float]:
     return [float(index / fps) for index in indices]
 
 
-def _require_room(encoder: Any, needed: int) -> None:
-    if needed > (room := encoder.args.max_num_tokens):
-        raise LimitExceededError(
-            "limit.engine_tokens",
-            f"the encoder needs {needed} tokens for this, counting patches before they are "
-            f"merged, but its max_num_tokens is {room}",
-        )
+def _require_room(encoder: Any, num_patches: int, num_tokens: int) -> None:
+    args = encoder.args
+    tower = "encoder_max_num_tokens"
+    if not getattr(args, tower, None):
+        tower = "max_num_tokens"
+    for name, needed, unit in [
+        (tower, num_patches, "unmerged patches"),
+        ("max_num_tokens", num_tokens, "prompt tokens"),
+    ]:
+        if needed > (room := getattr(args, name)):
+            message = f"the encoder needs room for {needed} {unit}, but its {name} is {room}"
+            raise LimitExceededError("limit.engine_tokens", message)
 
 
 def assemble(
     checkpoint: Checkpoint,
     expansions: Sequence[Expansion],
+    content_keys: Sequence[bytes],
     encoded: Encoded,
     cache_salt: str = "",
     limits: Limits | None = None,
 ) -> Handoff:
     """The positions are the engine's, and the rules derive them again from the grids."""
     identity, ids = checkpoint.identity, np.array(encoded.token_ids, np.int64)
-    if not len(expansions) == len(encoded.rows) == len(encoded.hashes):
+    if len(encoded.rows) != len(expansions):
         raise InvalidHandoffError(
             "rows.count_mismatch",
-            f"the encoder gave {len(encoded.rows)} tensors and {len(encoded.hashes)} hashes for "
-            f"{len(expansions)} items",
+            f"the encoder gave {len(encoded.rows)} tensors for {len(expansions)} items",
             "items",
         )
     prompt = Prompt(ids, _controls(identity.format, ids, expansions))
     items = tuple(
-        replace(
-            item,
-            # The engine's hash is of the media alone.
-            content_key=digest(["trtllm", words, str(item.grid), identity.facts(), cache_salt]),
-            rows=TensorHandle.inline(rows),
-        )
-        for item, words, rows in zip(
-            items_of(checkpoint, prompt, expansions), encoded.hashes, encoded.rows, strict=True
+        replace(item, content_key=key, rows=TensorHandle.inline(rows))
+        for item, key, rows in zip(
+            items_of(checkpoint, prompt, expansions), content_keys, encoded.rows, strict=True
         )
     )
     handoff = Handoff(

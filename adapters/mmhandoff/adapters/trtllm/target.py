@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import transformers
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
+from mmhandoff.adapters.trtllm import state
 from mmhandoff.core.errors import (
     InternalError,
     InvalidHandoffError,
@@ -26,6 +28,12 @@ from mmhandoff.core.errors import (
 
 # The model's identity is read from --model, and these would make the engine differ from it.
 _RESERVED = {"model", "tokenizer", "custom_tokenizer", "skip_tokenizer_init", "dtype"}
+_HANDLE_FIELDS = (
+    "multimodal_embedding_handles",
+    "mrope_position_ids_handle",
+    "mrope_position_deltas_handle",
+)
+_PROBE_TOKENS = 1024
 
 _checkpoints: WeakKeyDictionary[Any, Checkpoint] = WeakKeyDictionary()
 
@@ -93,6 +101,37 @@ def require_transceiver(llm: Any) -> None:
         raise InvalidRequestError("setting.invalid", message)
 
 
+def require_own_process(encoder: Any) -> None:
+    from tensorrt_llm.executor.base_worker import BaseWorker
+
+    if isinstance(encoder._executor, BaseWorker):
+        raise _invalid(
+            "the encoder's worker is in this process, which cannot open its own CUDA handles; "
+            "unset TLLM_WORKER_USE_SINGLE_PROCESS"
+        )
+
+
+def reuses_prefixes(llm: Any) -> bool:
+    """For a model with recurrent layers, the worker may turn reuse off in its own arguments.
+
+    Nothing reports that, so such a model is given one prompt twice.
+    """
+    from tensorrt_llm import SamplingParams
+
+    checkpoint, is_on = checkpoint_of(llm), bool(llm.args.kv_cache_config.enable_block_reuse)
+    layers = getattr(checkpoint.config.text_config, "layer_types", None) or ()
+    if not (is_on and "linear_attention" in layers):
+        return is_on
+    length = min(_PROBE_TOKENS, context_tokens(llm) - 1, llm.args.max_num_tokens or _PROBE_TOKENS)
+    prompt = {"prompt_token_ids": checkpoint.tokenizer.encode("a")[-1:] * length}
+    salt = secrets.token_hex()
+    with typed_errors(llm):
+        for _ in range(2):
+            output = llm.generate_async(prompt, SamplingParams(max_tokens=1), cache_salt=salt)
+            output.result()
+    return bool(output.cached_tokens)
+
+
 def context_tokens(engine: Any) -> int:
     most = checkpoint_of(engine).context_tokens
     return int(min(most, engine.args.max_seq_len or most))
@@ -155,6 +194,15 @@ def _require_supported() -> None:
             "engine.unsupported",
             f"TensorRT-LLM {tensorrt_llm.__version__} cannot be given a prompt whose video has "
             "several runs of pads; install 1.3.0rc25 or later",
+        )
+    params = tensorrt_llm.DisaggregatedParams
+    if lacking := [
+        name for name in (*_HANDLE_FIELDS, *state.FIELDS) if not _has_field(params, name)
+    ]:
+        raise InvalidHandoffError(
+            "engine.unsupported",
+            f"the DisaggregatedParams of TensorRT-LLM {tensorrt_llm.__version__} lacks "
+            f"{', '.join(lacking)}; install a release from 1.3.0rc25 to 1.4.0rc4",
         )
 
 
