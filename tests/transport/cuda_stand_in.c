@@ -2,7 +2,10 @@
  *
  * Device memory is a file in $STAND_IN_GPU. Like the driver, it needs a current context in the
  * calling thread, keeps copies inside an allocation, and will not open a process's own handle.
- * Its device addresses cannot be read from the host: that is a crash, as on a GPU. */
+ * Its device addresses cannot be read from the host: that is a crash, as on a GPU.
+ *
+ * NVIDIA leaves it undefined to use memory that its exporter has freed. Here an allocation goes
+ * with its process, and a copy from it is then a fault that every later call repeats. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -10,29 +13,36 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 enum { OK, BAD_VALUE, NO_MEMORY, BAD_DEVICE = 101, NO_CONTEXT = 201, BAD_HANDLE = 400 };
+enum { ILLEGAL_ADDRESS = 700 };
 #define ON_DEVICE (1ULL << 62)
-#define NEEDS_CONTEXT if (!depth) return NO_CONTEXT
+#define NEEDS_CONTEXT if (fault || !depth) return fault ?: NO_CONTEXT
 #define MOST 64
 
 typedef struct { int pid, number; char rest[56]; } Handle;
-typedef struct { uint64_t base, size; } Allocation;
+typedef struct { uint64_t base, size; int file, is_imported; } Allocation;
 static Allocation held[MOST];
 static int count;
 static __thread int depth;
+int fault; /* a test may set it */
+
+/* An exporter holds its file's lock for life. */
+static int is_freed(int file) { return !flock(file, LOCK_SH | LOCK_NB) && !flock(file, LOCK_UN); }
 
 static int map(Handle handle, uint64_t new_size, uint64_t *address) {
   char path[4096];
   snprintf(path, sizeof path, "%s/gpu-%d-%d", getenv("STAND_IN_GPU"), handle.pid, handle.number);
-  int file = open(path, O_RDWR | (new_size ? O_CREAT : 0), 0600);
+  int file = open(path, O_RDWR | O_CLOEXEC | (new_size ? O_CREAT : 0), 0600);
   if (file < 0 || (new_size && ftruncate(file, new_size)) || count == MOST) return BAD_HANDLE;
+  if (new_size ? flock(file, LOCK_EX) : is_freed(file)) return close(file), BAD_HANDLE;
   uint64_t size = lseek(file, 0, SEEK_END);
   *address = ON_DEVICE | (uint64_t)mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  held[count++] = (Allocation){*address, size};
-  return close(file);
+  held[count++] = (Allocation){*address, size, file, !new_size};
+  return OK;
 }
 
 static Allocation *find(uint64_t address, uint64_t size) {
@@ -51,7 +61,7 @@ int cuDeviceGetUuid(char *uuid, int device) {
 }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = held + device; return OK; }
 int cuCtxPushCurrent(void *context) { return context ? depth++, OK : NO_CONTEXT; }
-int cuCtxPopCurrent(void **context) { NEEDS_CONTEXT; *context = held; depth--; return OK; }
+int cuCtxPopCurrent(void **context) { return depth ? *context = held, depth--, OK : NO_CONTEXT; }
 int cuStreamCreate(void **stream, unsigned flags) { NEEDS_CONTEXT; *stream = held; return OK; }
 int cuStreamSynchronize(void *stream) { NEEDS_CONTEXT; return OK; }
 
@@ -77,7 +87,8 @@ int cuIpcCloseMemHandle(uint64_t address) {
   Allocation *found = find(address, 1);
   if (!found || found->base != address) return BAD_VALUE;
   munmap((void *)(address ^ ON_DEVICE), found->size);
-  *found = (Allocation){0, 0};
+  close(found->file);
+  *found = (Allocation){0};
   return OK;
 }
 
@@ -92,6 +103,8 @@ int cuMemcpyAsync(uint64_t target, uint64_t source, size_t size, void *stream) {
   NEEDS_CONTEXT;
   if ((target & ON_DEVICE && !find(target, size)) || (source & ON_DEVICE && !find(source, size)))
     return BAD_VALUE;
+  Allocation *from = find(source, size);
+  if (from && from->is_imported && is_freed(from->file)) return fault = ILLEGAL_ADDRESS;
   memcpy((void *)(target & ~ON_DEVICE), (void *)(source & ~ON_DEVICE), size);
   return OK;
 }

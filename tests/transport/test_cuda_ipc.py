@@ -99,6 +99,89 @@ print(found)
     assert printed == "[0 0 1 1 1 1]\n"
 
 
+def test_a_fault_that_needs_a_new_process_is_told_from_one_that_does_not(driver):
+    code = """
+import ctypes, sys
+from mmhandoff.core import UnavailableError
+from mmhandoff.transport.gpu import Gpu
+
+gpu, fault = Gpu(0), ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "fault")
+for fault.value in map(int, sys.argv[1:]):
+    try:
+        gpu.allocate(1)
+    except UnavailableError as error:
+        print(error.rule)
+"""
+    lasting = ["226", "700", "721", "810", "911"]
+    command = [sys.executable, "-c", code, *lasting, "2", "400"]
+    rules = subprocess.check_output(command, env=driver, text=True).split()
+    assert rules == ["engine.dead"] * len(lasting) + ["fetch.cuda_failed"] * 2
+
+
+EXPORTER = """
+import sys
+import numpy as np
+from mmhandoff.transport.arena import Slot
+from mmhandoff.transport.cuda_ipc import CudaIpcSender
+from mmhandoff.transport.gpu import Gpu
+
+gpu, slot = Gpu(0), Slot(0, 128, 1, None)
+sender = CudaIpcSender(gpu, 128)
+sender.stamp(slot, 1), sender.write(slot, 0, np.ones((1, 4), np.float32))
+if sys.argv[1] == "unsigned":  # as 0.1.0 leaves it
+    zeros = np.zeros(56, np.uint8)
+    gpu.copy(sender._base, zeros.ctypes.data, zeros.nbytes)
+print(sender.locate(slot).SerializeToString().hex(), flush=True)
+input()
+"""
+IMPORTER = """
+import os, subprocess, sys
+import numpy as np
+from mmhandoff.core import TensorHandle, UnavailableError
+from mmhandoff.transport.cuda_ipc import CudaIpcReceiver
+from mmhandoff.transport.gpu import Gpu
+from mmhandoff.v1.tensor_pb2 import Location
+
+code, case = sys.argv[1:]
+pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+exporter = subprocess.Popen([sys.executable, "-c", code, case], **pipes)
+gpu, found = Gpu(1), np.zeros(4, np.float32)
+location = Location.FromString(bytes.fromhex(exporter.stdout.readline()))
+mapped = CudaIpcReceiver(gpu).map(location, TensorHandle("float32", (1, 4)))
+
+def read():
+    gpu.copy(found.ctypes.data, mapped.rows, found.nbytes)
+
+def end_exporter():
+    exporter.kill()
+    os.waitid(os.P_PID, exporter.pid, os.WEXITED | (0 if case == "reaped" else os.WNOWAIT))
+
+def copy_and_end(*arguments, copy=gpu._driver.cuMemcpyAsync):
+    gpu._driver.cuMemcpyAsync = copy
+    return copy(*arguments), end_exporter()
+
+read(), print(found.sum())
+if case == "during a copy":
+    gpu._driver.cuMemcpyAsync = lambda *arguments: copy_and_end(*arguments)[0]
+else:
+    end_exporter()
+for attempt in (read, mapped.verify, lambda: gpu.allocate(1)):
+    try:
+        attempt(), print("ok")
+    except UnavailableError as error:
+        print(error.rule)
+"""
+
+
+@pytest.mark.parametrize("case", ["reaped", "a zombie", "during a copy", "unsigned"])
+def test_the_memory_of_an_encoder_that_has_ended_is_not_read(driver, case):
+    """The last is the negative control: an encoder that does not say who it is still works."""
+    command = [sys.executable, "-c", IMPORTER, EXPORTER, case]
+    total, *outcomes = subprocess.check_output(command, env=driver, text=True).split()
+    survived = ["fetch.encoder_lost", "fetch.encoder_lost", "ok"]
+    assert (total, outcomes) == ("4.0", ["engine.dead"] * 3 if case == "unsigned" else survived)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 async def test_a_model_answers_as_in_one_process_pruned_and_after_a_hit(
     qwen, files, driver, device

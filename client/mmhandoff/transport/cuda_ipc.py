@@ -2,15 +2,21 @@
 
 The encoder keeps a twin of its arena on the device, with each slot at the same offset. The copy in
 host memory is still what it checks, prunes, and sends to other readers.
+
+That memory goes with the encoder's process, and NVIDIA leaves any later read undefined. So the
+allocation begins with the process's id and start time, in the unused part of the first slot's
+header, and a reader checks that the process lives before and after each copy.
 """
 
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +32,7 @@ NAME = "cuda_ipc"
 
 _log = logging.getLogger("mmhandoff.transport")
 
-_IDLE_SECONDS = 10.0  # an open handle keeps the memory of an encoder that has ended allocated
+_IDLE_SECONDS = 10.0  # an open handle may keep the memory of an encoder that has ended allocated
 
 
 class AlsoOnDevice(np.ndarray[Any, Any]):
@@ -46,6 +52,8 @@ class CudaIpcSender:
         except UnavailableError as error:
             message = f"--cuda-ipc needs max_held_bytes, {size}, on the GPU, but {error.message}"
             raise InvalidRequestError("setting.invalid", message) from None
+        owner = np.array([os.getpid(), _start_time(os.getpid())], "<u8")
+        gpu.copy(self._base, owner.ctypes.data, owner.nbytes, at_once=True)
 
     def stamp(self, slot: Slot, generation: int) -> None:
         stamp = np.array([generation], "<u8")
@@ -124,13 +132,42 @@ class CudaIpcReceiver(InPlace):
             del self._opened[handle]
             if opened.addresses:
                 with suppress(UnavailableError):  # nothing else can be done with it
-                    self._gpu.close(opened.addresses.start)
+                    self._gpu.close(opened.addresses)
 
     def _open(self, handle: bytes) -> _Opened:
         if handle not in self._opened:
             self._opened[handle] = opened = _Opened(range(0), time.monotonic())
             try:
                 opened.addresses = self._gpu.open(handle)
+                self._watch_owner(opened.addresses)
             except UnavailableError as error:
                 _log.warning("an encoder's GPU memory cannot be opened: %s", error.message)
         return self._opened[handle]
+
+    def _watch_owner(self, addresses: range) -> None:
+        owner = np.zeros(2, "<u8")
+        self._gpu.copy(owner.ctypes.data, addresses.start, owner.nbytes, at_once=True)
+        pid, started = owner.tolist()
+
+        def require_alive() -> None:
+            if _start_time(pid) != started:
+                message = f"the encoder, process {pid}, has ended, and its GPU memory with it"
+                raise UnavailableError("fetch.encoder_lost", message)
+
+        if _start_time(pid) == started:
+            self._gpu.guard(addresses, require_alive)
+        else:
+            _log.warning(
+                "an encoder is of 0.1.0 or in another process namespace, so its GPU memory is "
+                "read with no check that it still runs"
+            )
+
+
+def _start_time(pid: int) -> int | None:
+    """None once the process has lost its address space, which is before its GPU memory goes."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    started, num_bytes = map(int, fields[19:21])
+    return started if num_bytes else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,8 @@ from mmhandoff.core.errors import InvalidRequestError, UnavailableError
 
 HANDLE_BYTES = 64
 _DEFAULT_STREAM = 0  # the one that torch uses, so a copy waits for the kernels before it
-# After these faults, of memory or of a kernel, a process can make no further use of its GPU.
-_LASTING = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719)
+# After these faults, a process can make no further use of its GPU.
+_LASTING = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 
 
 class Gpu:
@@ -25,6 +25,7 @@ class Gpu:
             message = f"--cuda-ipc needs {error.name}; install mmhandoff[cuda]"
             raise InvalidRequestError("extra.missing", message) from None
         self._driver = driver
+        self._guards: dict[range, Callable[[], None]] = {}
         try:
             self._call("cuInit", 0)
             [count] = self._call("cuDeviceGetCount")
@@ -56,16 +57,27 @@ class Gpu:
             _, size = self._call("cuMemGetAddressRange", address)
         return range(int(address), int(address) + size)
 
-    def close(self, address: int) -> None:
+    def guard(self, addresses: range, require_valid: Callable[[], None]) -> None:
+        """Call `require_valid` before and after each copy from what `open` gave, until `close`."""
+        self._guards[addresses] = require_valid
+
+    def close(self, addresses: range) -> None:
+        self._guards.pop(addresses, None)
         with self._current():
-            self._call("cuIpcCloseMemHandle", address)
+            self._call("cuIpcCloseMemHandle", addresses.start)
 
     def copy(self, target: int, source: int, num_bytes: int, *, at_once: bool = False) -> None:
         """Between any two addresses, of host or device. `at_once` does not wait for the model."""
         stream = self._own_stream if at_once else _DEFAULT_STREAM
+        guard = next((each for at, each in self._guards.copy().items() if source in at), None)
         with self._current():
+            if guard:
+                self._call("cuStreamSynchronize", stream)  # so that the copy follows it closely
+                guard()
             self._call("cuMemcpyAsync", target, source, num_bytes, stream)
             self._call("cuStreamSynchronize", stream)
+        if guard:
+            guard()
 
     def _uuid(self, ordinal: int) -> str:
         [device] = self._call("cuDeviceGet", ordinal)
