@@ -12,6 +12,8 @@ import signal
 import subprocess
 import sys
 
+import grpc
+
 from mmhandoff.client import AsyncClient, Client
 from mmhandoff.core import MMHandoffError
 
@@ -56,12 +58,24 @@ def before_any_call():
 
 
 def after_closing():
+    for _ in range(10):  # gRPC is often still stopping at the fork
+        use_new()
+        gc.collect()
+        with Client(**ADDRESSES) as client:
+            client.encoder_info()
+        if is_child():
+            attempt(use_new)
+            sys.exit()
+
+
+def beside_another_user_of_grpc():
     use_new()
     gc.collect()
-    if is_child():
-        attempt(use_new)
-        sys.exit()
-    use_new()
+    with grpc.insecure_channel(ADDRESSES["encoder"]) as channel:
+        grpc.channel_ready_future(channel).result()
+        if is_child():
+            attempt(use_new)
+            os._exit(0)  # that channel cannot be closed here
 
 
 def during_calls():
@@ -80,6 +94,17 @@ def during_calls():
             sys.exit()  # through the blocks, whose lease and stream are the parent's
         next(stream)
         client.renew(handoff)
+
+
+def again_and_again():
+    """gRPC's own handlers would abort a child now and then."""
+    environment = dict(os.environ)
+    with Client(**ADDRESSES) as client, client.chat(REQUEST | {"max_tokens": 1 << 19}) as stream:
+        for _ in range(30):
+            next(stream)
+            if is_child():
+                os._exit(0)
+    assert os.environ == environment
 
 
 def with_an_async_client():

@@ -17,25 +17,26 @@ def addresses(tmp_path_factory):
         yield encoder.address, prefill.address
 
 
-@pytest.mark.parametrize("fork_support", [None, "0"])  # as a user has it, and as the commands do
 @pytest.mark.parametrize(
     ("scenario", "outcomes"),
     [
         ("before_any_call", ["answered"]),
-        ("after_closing", ["answered"]),
+        ("after_closing", ["answered"] * 10),
+        ("beside_another_user_of_grpc", ["rpc.forked"]),
         ("during_calls", ["rpc.forked"] * 6),
+        ("again_and_again", []),
         ("with_an_async_client", ["rpc.forked"] * 2),
         ("by_other_means", ["rpc.forked", "answered", "answered", "answered"]),
     ],
 )
-def test_a_child_is_answered_or_told_why_not(addresses, fork_support, scenario, outcomes):
-    environment = os.environ | {"GRPC_ENABLE_FORK_SUPPORT": fork_support}
+def test_a_child_is_answered_or_told_why_not(addresses, scenario, outcomes):
+    environment = dict(os.environ)
+    del environment["GRPC_ENABLE_FORK_SUPPORT"]  # which a user has not set
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("forking.py"), scenario, *addresses],
-        env={name: value for name, value in environment.items() if value is not None},
+        env=environment,
         capture_output=True,
         text=True,
         timeout=120,
     )
-    assert (done.returncode, done.stdout.split()) == (0, outcomes), done.stderr
-    assert "Traceback" not in done.stderr
+    assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", outcomes)

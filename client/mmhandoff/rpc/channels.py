@@ -69,14 +69,10 @@ def shared_options(keepalive_seconds: float) -> list[tuple[str, int]]:
 def open_channel(
     address: str, tls: Tls | None = None, keepalive_seconds: float = KEEPALIVE_SECONDS
 ) -> grpc.aio.Channel:
-    fork.require_grpc()
     options = (*shared_options(keepalive_seconds), *_CHANNEL_OPTIONS)
     if tls is None:
-        channel = grpc.aio.insecure_channel(address, options)
-    else:
-        channel = grpc.aio.secure_channel(address, channel_credentials(tls), options)
-    fork.keep_in_children(channel)
-    return channel
+        return fork.opened(lambda: grpc.aio.insecure_channel(address, options))
+    return fork.opened(lambda: grpc.aio.secure_channel(address, channel_credentials(tls), options))
 
 
 class EncoderChannels:

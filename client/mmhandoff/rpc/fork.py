@@ -1,4 +1,4 @@
-"""gRPC's asyncio threads do not survive a fork, and a child that waited for them would hang.
+"""gRPC's threads do not survive a fork, and a child that waited for them would hang.
 
 They run only while a channel or a server exists. A child that is forked at any other time starts
 its own, and works.
@@ -9,16 +9,24 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import time
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import grpc
 
 from mmhandoff.core.errors import InvalidRequestError
 
+_HANDLERS = "GRPC_ENABLE_FORK_SUPPORT"
 _POLLER = "(_poll_wrapper)"  # a thread's name ends with its target, and this is gRPC's
+_NATIVE_THREADS = (b"event_engine", b"lifeguard", b"grpc")
+_STOP_SECONDS = 2.0
 
 _channels: weakref.WeakSet[grpc.aio.Channel] = weakref.WeakSet()
-_was_polling = False  # at the latest fork
+_has_started = False
+_was_running = False  # at the latest fork
 _has_lost_grpc = False
 
 
@@ -35,20 +43,50 @@ def require_grpc() -> None:
         )
 
 
-def keep_in_children(channel: grpc.aio.Channel) -> None:
-    """A child that freed it would wait for the lost threads, or close its parent's connection."""
-    _channels.add(channel)
+def opened(open_channel: Callable[[], grpc.aio.Channel]) -> grpc.aio.Channel:
+    """gRPC's own handlers for a fork cannot mend those threads, and can abort the child.
+
+    So they are turned off, unless the user has chosen or has started gRPC, which reads this once.
+    """
+    global _has_started, _was_running
+    require_grpc()
+    if is_ours := not _has_started and _HANDLERS not in os.environ:
+        os.environ[_HANDLERS] = "0"
+    try:
+        _channels.add(channel := open_channel())
+        _has_started, _was_running = True, False
+        return channel
+    finally:
+        if is_ours:  # or every program that this one starts would inherit it
+            os.environ.pop(_HANDLERS, None)
+
+
+def _is_running() -> bool:
+    if any(thread.name.endswith(_POLLER) for thread in threading.enumerate()):
+        return True
+    # gRPC's own threads outlast that one. Until a channel is opened here, they are not our concern.
+    for name in Path("/proc/self/task").glob("*/comm") if _has_started else ():
+        with suppress(OSError):  # it has just ended
+            if name.read_bytes().startswith(_NATIVE_THREADS):
+                return True
+    return False
 
 
 def _before() -> None:
-    global _was_polling
-    _was_polling = any(thread.name.endswith(_POLLER) for thread in threading.enumerate())
+    """gRPC takes a moment to stop after its last channel. It is not waited for in vain twice."""
+    global _was_running
+    may_stop = _has_started and not _channels and not _was_running
+    give_up = time.monotonic() + (_STOP_SECONDS if may_stop else 0)
+    while (_was_running := _is_running()) and time.monotonic() < give_up:
+        time.sleep(0.002)
 
 
 def _in_child() -> None:
     global _has_lost_grpc
-    _has_lost_grpc |= _was_polling
-    for channel in _channels:  # a list would be cleared as the interpreter exits
+    _has_lost_grpc |= _was_running
+    # Freeing one would wait for the lost threads, or close the parent's connection. A list would
+    # not keep them as the interpreter exits.
+    for channel in _channels:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
 
 
