@@ -78,6 +78,18 @@ async def test_frames_keep_their_own_times_and_typed_text_stays_text(
     assert handoff.token_ids.count(handoff.model.format.video_pad_id) == 4 * len(timestamps)
 
 
+async def test_parts_have_their_own_options_and_a_video_may_be_a_list(client, files):
+    picture = files.picture(0, 256, 128)
+    request = ask(
+        image(picture) | {"max_pixels": 128 * 64},
+        video(files.clip(0, 256, 128, count=60)) | {"fps": 1, "max_pixels": 128 * 64},
+        {"type": "video", "video": [picture] * 4, "fps": 1},
+    )
+    async with await client.encode(request) as handoff:
+        grids = [item.grid for item in handoff.items]
+    assert grids == [Grid(1, 4, 8), Grid(3, 4, 8), Grid(2, 8, 16)]
+
+
 async def test_the_salt_reaches_the_engines_cache(client, engine, question):
     salted = [question | {"cache_salt": salt} for salt in ("a", "b", "a")]
     usages = [(await client.chat(each).result()).usage for each in salted]

@@ -54,13 +54,16 @@ class TrtllmEncoder:
     def options_for(self, given: Options, modalities: Collection[str]) -> Mapping[str, Options]:
         return options.split(self._processor, given, modalities)
 
+    def options_for_part(self, of_chat: Options, own: Options, modality: str) -> Options:
+        return options.for_part(self._processor, of_chat, own, modality)
+
     def prepare(self, media: Media, given: Options) -> tuple[Expansion, Iterator[Array]]:
         if media.modality == "image" and not isinstance(media.content, SampledVideo):
             pixels = decode_image(media.content, self._limits)
             self._bound_resizing("image", pixels, given)
             content = Image.fromarray(pixels)
         else:
-            content, given = self._video(media, given), options.after_sampling(given)
+            content, given = self._video(media, given)
         inputs = {
             "prompt": _framed(self._processor, media.modality),
             "multi_modal_data": {media.modality: [content]},
@@ -99,12 +102,14 @@ class TrtllmEncoder:
         del encoded  # and with it the engine's memory
         yield alone.items[0].rows.array()
 
-    def _video(self, media: Media, given: Options) -> Any:
+    def _video(self, media: Media, given: Options) -> tuple[Any, Options]:
+        """With the options that the engine's processor is to be given."""
         from tensorrt_llm.inputs.multimodal_data import VideoData
 
         sampler = self._processor.video_processor
         clip = video.sample(media.content, given, sampler, self._checkpoint.family, self._limits)
         frames = video.fill_first_group(clip.frames, sampler.temporal_patch_size)
+        given = options.after_sampling(options.for_frames(sampler, given, len(frames)))
         self._bound_resizing("video", frames, given)
         facts = video.metadata(clip)
         indices = facts.frames_indices
@@ -112,7 +117,7 @@ class TrtllmEncoder:
             "fps": facts.fps,
             "frames_indices": indices + indices[-1:] * (len(frames) - len(indices)),
         }
-        return VideoData(frames=[Image.fromarray(frame) for frame in frames], metadata=metadata)
+        return VideoData(frames=list(map(Image.fromarray, frames)), metadata=metadata), given
 
     def _bound_resizing(self, modality: str, pixels: Array, given: Options) -> None:
         """An estimate, since the engine's transformers cannot count patches without making them."""
