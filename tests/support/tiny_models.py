@@ -75,12 +75,18 @@ def build(
     vision=(),
     template=None,
     dtype="bfloat16",
+    spare_rows=True,
 ):
-    """`template` names another real one than the family's own, such as "qwen3_5_nothink"."""
+    """`template` names another real one than the family's own, such as "qwen3_5_nothink".
+
+    `spare_rows` gives the embeddings more rows than there are tokens.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     template = real_template(template or _TEMPLATES.get(family, "qwen3_vl"))
     tokenizer = _write_tokenizer(folder, family, vocabulary(), template)
-    config = _config(family, tokenizer, dtype, dict(text), dict(vision))
+    num_tokens = tokenizer.get_vocab_size()
+    text = {"vocab_size": num_tokens // 32 * 32 + 32 if spare_rows else num_tokens} | dict(text)
+    config = _config(family, tokenizer, dtype, text, dict(vision))
     write_json(folder / "config.json", config)
     _write_processor(folder, family, config["vision_config"]["patch_size"], template)
     if family != "qwen3_5":
@@ -89,7 +95,7 @@ def build(
         sampling = {"do_sample": True} | _SAMPLING.get(family, _QWEN3_SAMPLING)
         write_json(folder / "generation_config.json", ids | sampling)
     torch.manual_seed(seed)
-    write_weights(folder, _weights(folder, family, tokenizer.get_vocab_size(), dtype))
+    write_weights(folder, _weights(folder, family, num_tokens, dtype))
     return folder
 
 
@@ -201,7 +207,6 @@ def _config(family, tokenizer, dtype, text, vision):
 
 def _text_config(family, tokenizer):
     config = {
-        "vocab_size": tokenizer.get_vocab_size() // 32 * 32 + 32,  # more rows than tokens
         "hidden_size": 64,
         "hidden_act": "silu",
         "intermediate_size": 96,

@@ -32,8 +32,12 @@ def qwen(model):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """A tiny Qwen3-VL, for vLLM's own server."""
-    return tiny_models.build(tmp_path_factory.mktemp("served"), "qwen3_vl")
+    """A tiny Qwen3-VL, for vLLM's own server.
+
+    A tool's grammar masks spare rows, which are likely enough at random to move every log-prob.
+    The seed gives answers with no control token or half a character, which vLLM spells otherwise.
+    """
+    return tiny_models.build(tmp_path_factory.mktemp("served"), seed=21, spare_rows=False)
 
 
 @pytest.fixture(scope="session")
