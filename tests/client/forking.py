@@ -109,11 +109,14 @@ def again_and_again():
 
 def with_an_async_client():
     loop, client = asyncio.new_event_loop(), AsyncClient(**ADDRESSES)
-    loop.run_until_complete(client.encoder_info())
+    stream = client.chat(REQUEST | {"max_tokens": 1 << 19})
+    loop.run_until_complete(anext(stream))
     if is_child():
+        attempt(lambda: asyncio.run(stream.result()))
+        asyncio.run(stream.cancel())
         attempt(lambda: asyncio.run(client.encoder_info()))
         attempt(lambda: loop.run_until_complete(client.encoder_info()))
-        del client
+        del client, stream
         gc.collect()
         sys.exit()
     loop.run_until_complete(client.encoder_info())

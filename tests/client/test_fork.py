@@ -25,7 +25,7 @@ def addresses(tmp_path_factory):
         ("beside_another_user_of_grpc", ["rpc.forked"]),
         ("during_calls", ["rpc.forked"] * 6),
         ("again_and_again", []),
-        ("with_an_async_client", ["rpc.forked"] * 2),
+        ("with_an_async_client", ["rpc.forked"] * 3),
         ("by_other_means", ["rpc.forked", "answered", "answered", "answered"]),
     ],
 )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mmhandoff.core.errors import CallCancelledError
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.rpc import fork
 from mmhandoff.v1 import chat_pb2, prefill_pb2
 
 
@@ -164,6 +165,7 @@ class AsyncStream:
         self._task: asyncio.Future[Answer] | None = None
 
     def _started(self) -> asyncio.Future[Answer]:
+        fork.require_grpc()
         if self._task is None:
             # Neither closure may hold `self`, or dropping the stream would not cancel it.
             deltas = self._deltas
@@ -201,6 +203,8 @@ class AsyncStream:
 
     async def cancel(self) -> None:
         """Stop the work, and release what the call holds. After the end it does nothing."""
+        if fork.has_lost_grpc():  # the call is the parent's
+            return
         task = self._started()
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)

@@ -14,7 +14,6 @@ from mmhandoff.client.async_client import AsyncClient
 from mmhandoff.client.encoders import AsyncEncoded
 from mmhandoff.client.fields import Request
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.rpc import fork
 from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import Tls
 
@@ -62,7 +61,6 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
-        fork.require_grpc()
         try:
             return _wait(self._stream.__anext__())
         except StopAsyncIteration:
@@ -70,13 +68,11 @@ class Stream:
 
     def result(self) -> Answer:
         """Wait for the end. The answer is whole, however much has been iterated over."""
-        fork.require_grpc()
         return _wait(self._stream.result())
 
     def cancel(self) -> None:
         """Stop the work, and release what the call holds. After the end it does nothing."""
-        if not fork.has_lost_grpc():  # the call is the parent's
-            _wait(self._stream.cancel())
+        _wait(self._stream.cancel())
 
     def __enter__(self) -> Stream:
         return self

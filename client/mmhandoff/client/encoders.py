@@ -249,7 +249,8 @@ def _routing_key(upload: ChatUpload) -> bytes:
     """The item whose cache hit saves most: the first URL, or else the largest upload."""
     for message in upload.chat.messages:
         for part in message.parts:
-            if url := part.video.url or part.image.url:
+            file = part.frames.files[0] if part.frames.files else part.video
+            if url := file.url or part.image.url:
                 return url.encode()
     if not upload.uploads:
         return secrets.token_bytes(8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 
 import grpc
@@ -12,7 +12,7 @@ import grpc
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import LimitExceededError
 from mmhandoff.core.handoff import Handoff
-from mmhandoff.core.limits import Limits
+from mmhandoff.core.limits import NO_LIMITS
 from mmhandoff.core.tensor import Array, InlineBytes, bytes_of, checksum
 from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.transport.arena import Arena
@@ -20,14 +20,12 @@ from mmhandoff.transport.grpc_stream import GrpcReceiver
 from mmhandoff.transport.reader import Intake, RowReader
 
 _COPY_BYTES = 1 << 20
-# Limits are for the services to set, and the handoff is in this process's memory already.
-_NO_LIMITS = Limits(**{limit.name: 1 << 62 for limit in fields(Limits)})
 
 
 async def with_rows_inline(
     handoff: Handoff, channel: grpc.aio.Channel, token: str | None, timeout: float | None
 ) -> Handoff:
-    checked = await off_loop(weight_of(handoff), partial(check, handoff, limits=_NO_LIMITS))
+    checked = await off_loop(weight_of(handoff), partial(check, handoff, limits=NO_LIMITS))
     sizes = [item.rows.num_bytes for item in handoff.items]
     # This call's own memory, so a copy that outlasts a cancellation disturbs nobody.
     intake = Intake(lambda _: channel, [GrpcReceiver()], _room_for(sizes), token)

@@ -33,3 +33,7 @@ class Limits:
         """Raise `LimitExceededError` if `found` is past `max_<name>`."""
         if broken := self.violation(name, found, what, field):
             raise LimitExceededError(broken.rule, broken.message, broken.field)
+
+
+# For a handoff that a service has already held to its operator's limits, which may be higher.
+NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_depth": 256})

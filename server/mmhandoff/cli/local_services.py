@@ -24,6 +24,7 @@ _NOT_INHERITED = tuple(
         "ALLOW_ENCODER",
         "TLS_",
         "TOKEN_FILE",
+        "ENCODER_TOKEN_FILE",
         "METRICS_LISTEN",
         "BULK_LISTEN",
     )

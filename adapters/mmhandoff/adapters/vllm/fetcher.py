@@ -16,7 +16,7 @@ from mmhandoff.adapters.models.placement import item_hashes
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.envelope import from_json
 from mmhandoff.core.errors import InternalError, MMHandoffError
-from mmhandoff.core.limits import Limits
+from mmhandoff.core.limits import NO_LIMITS
 from mmhandoff.core.tensor import Array, Lease
 from mmhandoff.rpc.metadata import outgoing
 from mmhandoff.rpc.offload import off_loop
@@ -32,8 +32,6 @@ _RELEASE_SECONDS = 5.0
 # Each passage to another thread and back waits for the model to let go of the GIL.
 _COPIED_HERE_BYTES = 8 << 20
 _WEIGHT_PER_CHARACTER = 4  # of an envelope, for `off_loop`
-# For a handoff that has met the operator's limits already. They may be above the defaults.
-NO_LIMITS = Limits(**dict.fromkeys(vars(Limits()), 1 << 62) | {"max_extension_depth": 256})
 
 
 class Fetched(NamedTuple):

@@ -14,7 +14,6 @@ from vllm.inputs import tokens_input
 from vllm.renderers.hf import HfRenderer
 
 from mmhandoff.adapters.vllm import chats
-from mmhandoff.adapters.vllm.fetcher import NO_LIMITS
 from mmhandoff.adapters.vllm.inputs import engine_input
 from mmhandoff.adapters.vllm.middleware import EXCHANGE, Exchange
 from mmhandoff.adapters.vllm.serve import MIDDLEWARE
@@ -26,6 +25,7 @@ from mmhandoff.core.checked import check
 from mmhandoff.core.envelope import to_json
 from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.limits import NO_LIMITS
 from mmhandoff.core.tensor import Lease
 from mmhandoff.rpc.credentials import read_tokens
 from mmhandoff.rpc.offload import off_loop, weight_of
@@ -55,6 +55,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
             tls=None if tls == Tls() else tls,
             token=next(iter(read_tokens(settings.token_file)), None),
             local_files=False,
+            keepalive_seconds=settings.keepalive_seconds,
         )
         super().__init__(config, tokenizer)
 
