@@ -21,8 +21,8 @@ _NO_RENDERER = "that front end does not use the renderer that calls the encoder"
 # The flags that cannot be honoured, by their names in vLLM's arguments.
 _UNFIT = {
     "chat_template": (
-        "the encoder renders the model's own template; to change it, replace chat_template.jinja "
-        "in a copy of the model's folder, and give both that folder"
+        "the encoder renders the model's own template; to change it, edit chat_template.json, or "
+        "else chat_template.jinja, in a copy of the model's folder, and give both that folder"
     ),
     "media_io_kwargs": "it is for vLLM's decoder; give the encoder --mm-processor-kwargs",
     "allowed_local_media_path": "an HTTP caller may not name a local file",
