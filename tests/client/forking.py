@@ -11,8 +11,10 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from mmhandoff.client import AsyncClient, Client
 from mmhandoff.core import MMHandoffError
@@ -60,9 +62,8 @@ def before_any_call():
 def after_closing():
     for _ in range(10):  # gRPC is often still stopping at the fork
         use_new()
-        gc.collect()
-        with Client(**ADDRESSES) as client:
-            client.encoder_info()
+        with Client(**ADDRESSES) as client, suppress(MMHandoffError):
+            client.encode({"messages": [{"role": "nobody", "content": "x"}]})
         if is_child():
             attempt(use_new)
             sys.exit()
@@ -96,15 +97,28 @@ def during_calls():
         client.renew(handoff)
 
 
+def after_a_call():
+    """gRPC's own handlers are left alone, since the child may use it for something else."""
+
+    def ask_health():
+        stub = health_pb2_grpc.HealthStub(grpc.insecure_channel(ADDRESSES["prefill"]))
+        stub.Check(health_pb2.HealthCheckRequest(), timeout=30)
+
+    with Client(**ADDRESSES) as client:
+        use(client)
+        if is_child():
+            for call in (use_new, client.prefill_info, ask_health):
+                attempt(call)
+            os._exit(0)
+        use(client)
+
+
 def again_and_again():
-    """gRPC's own handlers would abort a child now and then."""
-    environment = dict(os.environ)
     with Client(**ADDRESSES) as client, client.chat(REQUEST | {"max_tokens": 1 << 19}) as stream:
         for _ in range(30):
             next(stream)
             if is_child():
                 os._exit(0)
-    assert os.environ == environment
 
 
 def with_an_async_client():

@@ -9,6 +9,9 @@ import pytest
 
 from tests.support.rig import Rig
 
+# gRPC's own handlers can abort such a child, so these turn them off, as the docs say to.
+IN_MID_CALL = ("during_calls", "again_and_again", "with_an_async_client")
+
 
 @pytest.fixture(scope="module")
 def addresses(tmp_path_factory):
@@ -23,6 +26,7 @@ def addresses(tmp_path_factory):
         ("before_any_call", ["answered"]),
         ("after_closing", ["answered"] * 10),
         ("beside_another_user_of_grpc", ["rpc.forked"]),
+        ("after_a_call", ["rpc.forked", "rpc.forked", "answered"]),
         ("during_calls", ["rpc.forked"] * 6),
         ("again_and_again", []),
         ("with_an_async_client", ["rpc.forked"] * 3),
@@ -30,8 +34,9 @@ def addresses(tmp_path_factory):
     ],
 )
 def test_a_child_is_answered_or_told_why_not(addresses, scenario, outcomes):
-    environment = dict(os.environ)
-    del environment["GRPC_ENABLE_FORK_SUPPORT"]  # which a user has not set
+    environment = dict(os.environ, GRPC_VERBOSITY="error")  # its handlers report what they do
+    if scenario not in IN_MID_CALL:
+        del environment["GRPC_ENABLE_FORK_SUPPORT"]  # which a user has not set
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("forking.py"), scenario, *addresses],
         env=environment,

@@ -69,7 +69,7 @@ class Connections:
     async def close(self) -> None:
         self._is_closed = True
         for link in self._channels.pop(asyncio.get_running_loop(), {}).values():
-            await link.channel.close(None)
+            await fork.close(link.channel)
 
 
 class Deadline:

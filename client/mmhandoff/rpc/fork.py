@@ -7,6 +7,7 @@ its own, and works.
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import threading
 import time
@@ -19,12 +20,12 @@ import grpc
 
 from mmhandoff.core.errors import InvalidRequestError
 
-_HANDLERS = "GRPC_ENABLE_FORK_SUPPORT"
 _POLLER = "(_poll_wrapper)"  # a thread's name ends with its target, and this is gRPC's
 _NATIVE_THREADS = (b"event_engine", b"lifeguard", b"grpc")
 _STOP_SECONDS = 2.0
 
 _channels: weakref.WeakSet[grpc.aio.Channel] = weakref.WeakSet()
+_closed: weakref.WeakSet[grpc.aio.Channel] = weakref.WeakSet()
 _has_started = False
 _was_running = False  # at the latest fork
 _has_lost_grpc = False
@@ -44,21 +45,16 @@ def require_grpc() -> None:
 
 
 def opened(open_channel: Callable[[], grpc.aio.Channel]) -> grpc.aio.Channel:
-    """gRPC's own handlers for a fork cannot mend those threads, and can abort the child.
-
-    So they are turned off, unless the user has chosen or has started gRPC, which reads this once.
-    """
     global _has_started, _was_running
     require_grpc()
-    if is_ours := not _has_started and _HANDLERS not in os.environ:
-        os.environ[_HANDLERS] = "0"
-    try:
-        _channels.add(channel := open_channel())
-        _has_started, _was_running = True, False
-        return channel
-    finally:
-        if is_ours:  # or every program that this one starts would inherit it
-            os.environ.pop(_HANDLERS, None)
+    _channels.add(channel := open_channel())
+    _has_started, _was_running = True, False
+    return channel
+
+
+async def close(channel: grpc.aio.Channel) -> None:
+    await channel.close(None)
+    _closed.add(channel)
 
 
 def _is_running() -> bool:
@@ -75,6 +71,8 @@ def _is_running() -> bool:
 def _before() -> None:
     """gRPC takes a moment to stop after its last channel. It is not waited for in vain twice."""
     global _was_running
+    if _channels and _channels <= _closed:
+        gc.collect()  # an error that was caught keeps its channel, in a cycle
     may_stop = _has_started and not _channels and not _was_running
     give_up = time.monotonic() + (_STOP_SECONDS if may_stop else 0)
     while (_was_running := _is_running()) and time.monotonic() < give_up:
