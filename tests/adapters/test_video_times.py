@@ -61,7 +61,8 @@ def test_frames_that_only_jitter_keep_their_own_times():
     slots = np.arange(90) * 100 + np.random.default_rng(0).integers(-8, 9, 90)
     clip = sample(clips.encode(slots=(slots - slots[0]).tolist(), rate=3000), "qwen3_vl", fps=2)
     assert clip.times == tuple((slots[list(clip.indices)] - slots[0]) / 3000)
-    assert clip.times == pytest.approx(np.linspace(0, 3, 6), abs=0.06)
+    facts = VideoMetadata(90, clip.fps, duration=clip.duration)
+    assert list(clip.indices) == SAMPLERS["qwen3_vl"]().sample_frames(facts, fps=2).tolist()
 
 
 def test_short_slides_among_long_ones_are_seen():

@@ -1,6 +1,7 @@
 """Recordings that are joined end to end, and gaps and wraps that must not be taken for joins."""
 
 import io
+from itertools import permutations
 
 import av
 import numpy as np
@@ -191,9 +192,23 @@ def test_joined_files_may_have_different_codecs():
     assert_plays(recording("flv") + recording("flv", "flv", first=20), range(40))
 
 
-def test_a_transport_stream_that_changes_codec_is_refused_not_cut_short():
+@pytest.mark.parametrize("clock", [2, 600])
+@pytest.mark.parametrize(
+    "codecs", [*permutations(["libx264", "libx265", "mpeg2video"], 2)], ids=str
+)
+def test_a_transport_stream_that_changes_codec_is_refused_not_cut_short(codecs, clock):
+    with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*different codecs"):
+        read(recording(codec=codecs[0]) + recording(codec=codecs[1], clock=clock))
+
+
+def test_a_program_stream_that_changes_codec_is_refused_not_cut_short():
+    with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*another track"):
+        read(recording("vob", "libx264") + recording("vob", "mpeg2video"))
+
+
+def test_a_joined_recording_that_does_not_decode_is_refused():
     with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*recording 2"):
-        read(recording(count=200) + recording(codec="mpeg2video"))
+        read(recording("matroska", "libvpx-vp9") + recording("matroska", "libx264"))
 
 
 @pytest.mark.parametrize("count", [20, 200], ids=["within the probe", "past it"])
@@ -204,7 +219,7 @@ def test_a_recording_on_another_pid_is_refused_not_left_out(count, muxer):
 
     first, other = recording(count=count, muxer=muxer), recording(prepare=on_another_pid)
     for data in (first + other, first + other + first):
-        with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*another PID"):
+        with pytest.raises(InvalidRequestError, match=r"media\.unsupported.*another track"):
             read(data)
 
 

@@ -51,6 +51,16 @@ def test_times_follow_a_five_second_gap(container, codec, options):
     assert clip.source == VideoInfo(40, 40 / 9, 9.0, 96, 64)
 
 
+def test_a_phones_jitter_keeps_its_times_and_is_sampled_by_index():
+    jitter = np.random.default_rng(0).integers(-3, 4, 60)
+    slots = np.arange(60) * 100 // 3 + jitter - jitter[0]
+    clip = read(encode("matroska", slots=slots.tolist(), rate=1000))
+    assert clip.times == tuple(slots / 1000)
+    assert clip.source.slots is None
+    slots[30:] += 100  # three frames were dropped
+    assert plan(encode("matroska", slots=slots.tolist(), rate=1000)).source.slots is not None
+
+
 def test_one_dropped_frame_is_not_taken_for_rounding():
     slots = [*range(20), *range(21, 40)]
     clip = read(encode(slots=slots, muxer={"video_track_timescale": "30"}))

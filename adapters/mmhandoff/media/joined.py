@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _TS_STRIDES = (188, 192, 204)  # plain, with arrival times, and with error corre
 _TS_LOOK_BACK = 4096  # packets: enough to meet the tables again
 _TS_UNIT_START = re.compile(rb"\x47(?=([\x40-\x7f].)([\x10-\x1f\x30-\x3f])(.))", re.DOTALL)
 _PICTURE_START = re.compile(rb"\x00\x00\x01[\xe0-\xef]")
+_TRACK_TABLE = re.compile(rb"\x00\x02[\xb0-\xb3]")  # a "program map"
 _TS_REACH = 8 << 20  # bytes: enough to meet a frame of every track
 
 
@@ -86,24 +88,58 @@ def is_spliced(transport_stream: bytes | bytearray, position: int | None) -> boo
     return bool(np.any(skips & (later < since)))
 
 
-def require_one_track(transport_stream: bytes | bytearray, last: int, stop: int) -> None:
-    """Between a recording's last frame and `stop`, no new picture track may begin.
+def require_one_track(container: str, data: bytes | bytearray, last: int, stop: int) -> None:
+    """In MPEG-TS and MPEG-PS, no new picture track may begin between a last frame and `stop`.
 
     FFmpeg would take that for a second camera, and so the recording would be left out.
     """
-    later = _picture_pids(transport_stream, last + _TS_BYTES, min(stop, last + _TS_REACH))
-    if later and later - _picture_pids(transport_stream, last - _TS_REACH, last + _TS_BYTES):
+    if (tracks_in := {"mpegts": _picture_pids, "mpeg": _picture_ids}.get(container)) is None:
+        return
+    later = tracks_in(data, last + _TS_BYTES, min(stop, last + _TS_REACH))
+    if later and later - tracks_in(data, last - _TS_REACH, last + _TS_BYTES):
         raise InvalidRequestError(
             "media.unsupported",
-            f"the recording that is joined on after byte {last} has its picture on another PID; "
-            "send each as a video of its own",
+            f"the recording that is joined on after byte {last} has its picture on another track "
+            "(a PID or stream id); send each as a video of its own",
+        )
+
+
+def require_one_codec(
+    transport_stream: bytes | bytearray, pid: int, joins: Sequence[int]
+) -> Iterator[None]:
+    """FFmpeg reads every recording in the first one's codec, and may find no frame in another.
+
+    The tables are read at the start, just before each join, and at the end. It pauses after each.
+    """
+    entry = re.compile(rb"(?s)(.)%b[\xf0-\xf3]" % re.escape((0xE000 | pid).to_bytes(2, "big")))
+    codecs: set[bytes] = set()
+    stops = [_TS_REACH, *joins, len(transport_stream)]
+    for start, stop in pairwise([0, *sorted(stops)]):
+        for _, at in _unit_starts(transport_stream, max(start, stop - _TS_REACH), stop):
+            if _TRACK_TABLE.match(transport_stream, at):
+                # Its entries follow 13 bytes of header, which name the clock's PID.
+                found = entry.search(transport_stream, at + 13, at + _TS_BYTES - 4)
+                codecs |= {bytes(found[1])} if found else set()
+        yield None
+    if len(codecs) > 1:
+        raise InvalidRequestError(
+            "media.unsupported",
+            "the recordings that are joined in the video have different codecs; send each as a "
+            "video of its own",
         )
 
 
 def _picture_pids(data: bytes | bytearray, start: int, stop: int) -> set[int]:
-    pids = set()
+    return {pid for pid, at in _unit_starts(data, start, stop) if _PICTURE_START.match(data, at)}
+
+
+def _picture_ids(data: bytes | bytearray, start: int, stop: int) -> set[int]:
+    return {header[0][-1] for header in _PICTURE_START.finditer(data, start, stop)}
+
+
+def _unit_starts(data: bytes | bytearray, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The PID and the payload's place, of each packet that seems to begin a frame or a table."""
     for header in _TS_UNIT_START.finditer(data, start, stop):
         [flags], [extra] = header[2], header[3]
-        if _PICTURE_START.match(data, header.start() + 4 + (1 + extra if flags & 0x20 else 0)):
-            pids.add(int.from_bytes(header[1], "big") & _TS_PADDING)
-    return pids
+        payload = header.start() + 4 + (1 + extra if flags & 0x20 else 0)
+        yield int.from_bytes(header[1], "big") & _TS_PADDING, payload

@@ -16,7 +16,7 @@ from mmhandoff.media.clock import Clock
 from mmhandoff.media.display import Display
 from mmhandoff.media.first_frame import FirstFrame
 from mmhandoff.media.footprint import BYTES_PER_PACKET
-from mmhandoff.media.joined import is_spliced, require_one_track
+from mmhandoff.media.joined import is_spliced, require_one_codec, require_one_track
 from mmhandoff.media.timing import Timing, close_up, find_timing, restore_ntsc
 from mmhandoff.media.track import PACKETS_PER_PAUSE, Track
 
@@ -73,6 +73,7 @@ def index_packets(
     is_key, is_shown, is_flagged, is_join = bytearray(), bytearray(), bytearray(), bytearray()
     ticks: dict[int, Fraction] = {}  # of each file, by its first packet
     splices: list[int] = []
+    join_positions: list[int] = []
     file_number, position, is_regular = -1, 0, True
     for number, packet in track.packets():
         if opens_a_file := file_number != track.file_number:
@@ -88,16 +89,18 @@ def index_packets(
             joins or (is_key[-1] and any(is_flagged[-2:]) and is_spliced(data, packet.pos))
         ):
             splices.append(number)
-        if container == "mpegts" and joins:
-            require_one_track(data, position, packet.pos or 0)
+        if joins:
+            join_positions.append(packet.pos or 0)
+            require_one_track(container, data, position, join_positions[-1])
         position = packet.pos or position
         is_flagged.append(packet.is_corrupt)
         is_join.append(joins or opens_a_file)
         is_regular &= not packet.has_sidedata("new_extradata")
         if number % PACKETS_PER_PAUSE == 0 or is_join[-1]:
             yield None
+    require_one_track(container, data, position, len(data))
     if container == "mpegts":
-        require_one_track(data, position, len(data))
+        yield from require_one_codec(data, track.stream.id, join_positions)
 
     tick, stamps, durations = _in_one_tick(
         ticks, np.frombuffer(times, np.int64), np.frombuffer(lengths, np.int64)

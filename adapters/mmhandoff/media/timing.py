@@ -57,8 +57,11 @@ class Timing:
         return float(int(self.ticks[index]) * self.tick)
 
     def slots(self) -> Slots | None:
-        """None at a constant rate, where each frame is a slot."""
+        """None where each frame is a slot: at a constant rate, or within a frame of one."""
         if self.ticks is None:
+            return None
+        in_frames = self.ticks / self.ticks[-1] * (self.num_frames - 1)
+        if np.abs(in_frames - np.arange(self.num_frames)).max() < 1:
             return None
         gaps = np.diff(self.ticks)
         gaps, duration = gaps[gaps > 0], self.num_frames / self.rate
