@@ -58,18 +58,42 @@ def content(handoff):
         saved(PICTURE, exif=turned(6)),
         saved(PICTURE.convert("CMYK"), exif=turned(8)),
         saved(PICTURE, "TIFF", exif=turned(6)),
+        saved(PICTURE.convert("CMYK"), "TIFF", compression="jpeg"),
+        saved(PICTURE, "PNG", transparency=PICTURE.getpixel((0, 0))),
         saved(PICTURE.convert("P"), "GIF", transparency=3),
         saved(Image.merge("RGBA", [*PICTURE.split(), PICTURE.split()[0]]), "PNG"),
         saved(Image.fromarray(noise(0, 8, 8)[..., 0].astype(np.uint16) * 257), "PNG"),
     ],
-    ids=["JPEG", "turned", "CMYK", "turned TIFF", "palette", "alpha", "16 bits"],
+    ids=[
+        "JPEG",
+        "turned",
+        "CMYK",
+        "turned TIFF",
+        "lossy",
+        "colour key",
+        "palette",
+        "alpha",
+        "16 bits",
+    ],
 )
 def test_a_pil_image_is_read_as_its_file_is(file):
     [upload] = read_chat(ask({"type": "image", "image": Image.open(io.BytesIO(file))})).uploads
     assert np.array_equal(decode_image(upload, Limits()), decode_image(file, Limits()))
 
 
-def test_a_pil_image_that_cannot_be_loaded_is_named():
+def test_a_pil_image_that_was_converted_keeps_its_opaque_pixels():
+    drawn = Image.frombytes("P", (3, 1), bytes([0, 1, 2]))
+    drawn.putpalette([0, 0, 0, 0, 0, 0, 255, 255, 255])  # the first black is the transparent one
+    converted = Image.open(io.BytesIO(saved(drawn, "PNG", transparency=0))).convert("RGB")
+    [upload] = read_chat(ask({"type": "image", "image": converted})).uploads
+    assert decode_image(upload, Limits())[0, :, 0].tolist() == [0, 0, 255]
+
+
+def test_a_pil_image_that_cannot_be_loaded_is_named(files):
+    with Image.open(files.picture()) as closed:
+        pass
+    with refused("media.unreadable", "closed"):
+        read_chat(ask({"type": "image", "image": closed}))
     with refused("media.unreadable", "content[0]", "truncated"):
         read_chat(ask({"type": "image", "image": Image.open(io.BytesIO(JPEGS[0][:900]))}))
 
@@ -118,6 +142,20 @@ async def test_the_chats_rate_is_that_of_a_list_and_samples_a_file_beside_it(qwe
     )
 
 
+async def test_the_chats_choice_of_frames_is_for_its_files_alone(qwen, files):
+    chosen = listed(Frames(PIXELS, indices=range(5), fps=1))
+    parts = listed(fps=1), chosen, video(files.clip(count=60)), video(files.clip()) | {"fps": 2}
+    async with here(qwen.encoder) as client:
+        for options in (
+            {"num_frames": 8},
+            {"fps": 4, "max_frames": 8},
+            {"videos_kwargs": {"num_frames": 8}},
+            {"fps": [9, 9, 1.4, 9]},
+        ):
+            handoff = await encoded(client, ask(*parts, mm_processor_kwargs=options))
+            assert [steps for steps, _, _ in grids(handoff)] == [3, 3, 4, 3]
+
+
 class Released:
     """A back end with only the methods of 0.1.0."""
 
@@ -145,11 +183,12 @@ async def test_a_wrong_frame_is_named_and_fails_alone(qwen, wrap):
             ([JPEGS[0], JPEGS[1][:900]], 1, "media.undecodable", "frame 1"),
             ([JPEGS[0], "http://127.0.0.1:1/a.jpg"], 1, "media.host_not_allowed", "video[1]"),
             (JPEGS, 0, "frames.invalid", "fps"),
-            (JPEGS * 2, 1, "limit.frames", "10"),
             (JPEGS + JPEGS[:3], 1, "limit.video_pixels", "pixels"),
         ):
             with refused(rule, "messages[0].content[1]", phrase):
                 await client.encode(ask("x", listed(frames, fps=fps)))
+        with refused("limit.frames", "frames in the chat's lists: 10"):
+            await client.encode(ask(listed(fps=1), listed(fps=2)))
         assert grids(await encoded(client, ask(listed(fps=1)))) == [(3, 4, 6)]
         info = await client.encoder_info()
     assert (info.held_bytes, info.pixel_bytes, info.upload_bytes) == (0, 0, 0)
@@ -199,9 +238,16 @@ async def test_the_chats_size_still_bounds_a_video_and_beside_an_image_is_the_im
 
 @pytest.mark.parametrize(
     ("keys", "phrase"),
-    [({"fps": "2"}, "fps must be"), ({"nframes": 2, "num_frames": 2}, "give one of them")],
+    [
+        ({"fps": "2"}, "fps must be"),
+        ({"nframes": 2, "num_frames": 2}, "give one of them"),
+        ({"min_pixels": 9000, "max_pixels": 4096}, "is above max_pixels"),
+        ({"max_pixels": 4096}, "no effect"),
+    ],
 )
 async def test_a_wrong_option_names_its_part(qwen, files, keys, phrase):
     async with here(qwen.encoder) as client:
         with refused("options.invalid", "messages[0].content[1]", phrase):
-            await client.encode(ask("x", video(files.clip()) | keys))
+            await client.encode(
+                ask("x", video(files.clip()) | keys, mm_processor_kwargs={"do_resize": False})
+            )

@@ -19,6 +19,7 @@ from tests.support.refusals import refused
 DATA = bytes(range(256))[::-1]
 BASE64 = base64.b64encode(DATA).decode()
 TWO_FRAMES = {"type": "video", "video": [b"x", b"y"]}
+INDEXED = {"media_io_kwargs": {"video": {"frames_indices": [0, 300]}}}
 FOR_LISTS = "request.unsupported", "lists of frames"
 
 
@@ -107,6 +108,9 @@ def test_a_web_address_is_left_for_the_encoder():
         (ask(TWO_FRAMES, mm_processor_kwargs={"fps": [1, 2]}), "request.invalid", "2 rates"),
         (ask(TWO_FRAMES, media_io_kwargs={"video": {"num_frames": 1}}), *FOR_LISTS),
         (ask(TWO_FRAMES, media_io_kwargs={"image": {"mode": "L"}}), *FOR_LISTS),
+        (ask(TWO_FRAMES | {"sample_fps": "1"}), "request.invalid", "sample_fps must be"),
+        (ask(TWO_FRAMES | {"fps": 30}, **INDEXED), "request.invalid", "the source's fps"),
+        (ask(TWO_FRAMES, mm_processor_kwargs={"fps": 2}, **INDEXED), "request.invalid", "source's"),
         (ask(video("data:,x"), media_io_kwargs={"video": {"fps": 1}}), *FOR_LISTS),
         (ask("x", image("no such file.png")), "media.unreadable", "content[1]: cannot read"),
         (ask(image("/dev/zero")), "media.unreadable", "device"),

@@ -323,7 +323,7 @@ async def test_requests_cancelled_behind_a_slow_decode_do_not_keep_their_media(r
         uploads.append(weakref.ref(media := Media(*fields)))
         return media
 
-    monkeypatch.setattr("mmhandoff.server.encoder.uploads.Media", tracked)
+    monkeypatch.setattr("mmhandoff.server.encoder.request.Media", tracked)
     monkeypatch.setattr(rig.encoder, "prepare", lambda *given: gate.wait(60) and prepare(*given))
     async with rig.here() as client:
         calls = [asyncio.create_task(client.encode(request(recipe(4, seed=n)))) for n in range(5)]

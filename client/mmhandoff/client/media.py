@@ -93,9 +93,12 @@ def file_of(image: Any, field: str) -> bytes:
         upright[_ORIENTATION] = exif.get(_ORIENTATION, 1)
         kind = "PNG" if image.mode in _PNG_MODES else "TIFF"
         # A copy, since saving writes to the image's attributes, and threads may share it.
-        image.copy().save(file, kind, exif=upright, compress_level=1)
-    except (OSError, ValueError, TypeError, SyntaxError) as error:
-        message = f"{field}: cannot read this PIL image: {error}"
+        copy = image.copy()
+        if image.format is None and image.mode in ("RGB", "L"):
+            copy.info.pop("transparency", None)  # `convert` leaves one that may hide opaque pixels
+        copy.save(file, kind, exif=upright, compress_level=1, compression="raw")
+    except (OSError, ValueError, TypeError, SyntaxError, AssertionError) as error:
+        message = f"{field}: cannot read this PIL image: {str(error) or 'its file is closed'}"
         raise InvalidRequestError("media.unreadable", message, field) from None
     return file.getvalue()
 

@@ -27,8 +27,9 @@ Upload = bytes | memoryview
 SOURCE_KEYS = ("image_url", "video_url", "image", "video", "url", "path")
 _KINDS = SOURCE_KEYS[:4]
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels")
-_COUNTS = ("fps", "nframes", "num_frames")  # ways to say how many frames to take
-_VIDEO_OPTIONS = (*_IMAGE_OPTIONS, *_COUNTS, "min_frames", "max_frames", "total_pixels")
+_HOW_MANY = ("fps", "nframes", "num_frames")
+_SAMPLING = ("fps", "num_frames", "min_frames", "max_frames")
+_VIDEO_OPTIONS = (*_IMAGE_OPTIONS, *_SAMPLING, "nframes", "total_pixels")
 _LOADER = "media_io_kwargs"
 _LOADER_KEYS = ("fps", "frames_indices", "total_num_frames", "duration")
 
@@ -63,7 +64,7 @@ class PartReader:
         return wire
 
     def finish(self, chat: chat_pb2.Chat) -> dict[str, Any]:
-        """Gives each video what the body says of its rate. The rest of the options is returned."""
+        """Gives each video what the body says of its frames, and returns the other options."""
         videos = {
             f"messages[{index}].content[{number}]": part
             for index, message in enumerate(chat.messages)
@@ -73,25 +74,36 @@ class PartReader:
         is_list = [bool(part.frames.files) for part in videos.values()]
         if self._loader and not (is_list and all(is_list)):
             raise _for_lists_only()
-        for (at, part), rate in zip(videos.items(), self._rates(is_list), strict=True):
-            if not part.frames.files:
+        if not any(is_list) and not isinstance(self._options.get("fps"), list | tuple):
+            return self._options
+        sampling = self._take_sampling()
+        rates = _rates(sampling.pop("fps", None), len(videos))
+        for (at, part), rate in zip(videos.items(), rates, strict=True):
+            if part.frames.files:
+                self._time_list(part.frames, rate, at)
+            elif part.HasField("video"):
                 own = json.loads(part.options_json or "{}")
-                if rate is not None and own.keys().isdisjoint(_COUNTS):
-                    part.options_json = as_json(own | {"fps": rate}, "mm_processor_kwargs")
-            elif not part.frames.HasField("fps"):
-                _set_times(part.frames, {"fps": rate} | self._loader, at)
+                replaced = _HOW_MANY if own.keys() & _HOW_MANY else ()
+                shared = as_object(sampling | {"fps": rate}, "mm_processor_kwargs")
+                if own := {name: shared[name] for name in shared if name not in replaced} | own:
+                    part.options_json = as_json(own, "mm_processor_kwargs")
         return self._options
 
-    def _rates(self, is_list: Sequence[bool]) -> Sequence[Any]:
-        """Qwen's tools give an `fps` for each video. For a list of frames, it is their rate."""
-        given = self._options.get("fps")
-        if not isinstance(given, list | tuple):
-            return [self._options.pop("fps", None) if any(is_list) else None] * len(is_list)
-        if len(given) != len(is_list):
-            problem = f"has {len(given)} rates, but the chat has {len(is_list)} videos"
-            raise invalid("mm_processor_kwargs.fps", problem)
-        del self._options["fps"]
-        return given
+    def _take_sampling(self) -> dict[str, Any]:
+        """The chat's choice of frames, which is for files, and not for frames already chosen."""
+        scopes = [self._options]
+        if isinstance(scoped := self._options.get("videos_kwargs"), Mapping):
+            scopes.append(scoped := dict(scoped))
+            self._options["videos_kwargs"] = scoped
+        return {name: scope.pop(name) for scope in scopes for name in _SAMPLING if name in scope}
+
+    def _time_list(self, frames: chat_pb2.SampledFrames, rate: object, at: str) -> None:
+        has_own = frames.HasField("fps")
+        if (of_source := self._loader.keys() - {"fps"}) and (has_own or "fps" not in self._loader):
+            problem = f"needs the source's fps beside it, and no rate on {at}"
+            raise invalid(f"{_LOADER}.video.{min(of_source)}", problem)
+        if not has_own:
+            _set_times(frames, {"fps": rate} | self._loader, at)
 
     def _video(self, source: object, options: dict[str, Any], at: str, field: str) -> chat_pb2.Part:
         """A list of frames takes its rate out of `options`."""
@@ -103,7 +115,8 @@ class PartReader:
             fields = (f"{field}[{number}]" for number in range(len(source)))
             files = [self._file(each, own, own) for each, own in zip(source, fields, strict=True)]
             frames = chat_pb2.SampledFrames(count=len(files), files=files)
-            rates = [options.pop(name) for name in ("sample_fps", "fps") if name in options]
+            names = [name for name in ("sample_fps", "fps") if name in options]
+            rates = [as_number(options.pop(name), f"{at}.{name}") for name in names]
             if rates and rates[0] != rates[-1]:
                 raise invalid(f"{at}.fps", "differs from sample_fps; give one of them")
             if rates:
@@ -128,6 +141,16 @@ class PartReader:
             raise invalid(field, "must be a URL, a path, bytes or a PIL image")
         self.uploads.append(data := bytes(source))
         return chat_pb2.MediaFile(upload_bytes=len(data))
+
+
+def _rates(given: object, num_videos: int) -> Sequence[object]:
+    """Qwen's tools give an `fps` for each video. For a list of frames, it is their rate."""
+    if not isinstance(given, list | tuple):
+        return [given] * num_videos
+    if len(given) != num_videos:
+        problem = f"has {len(given)} rates, but the chat has {num_videos} videos"
+        raise invalid("mm_processor_kwargs.fps", problem)
+    return given
 
 
 def _source_and_options(

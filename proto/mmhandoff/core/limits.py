@@ -14,7 +14,7 @@ class Limits:
     max_media_bytes: int = 2 << 30  # all the media of one request, as sent or downloaded
     max_image_pixels: int = 1 << 28  # one image or one video frame
     max_video_pixels: int = 1 << 31  # the sampled frames of one video together
-    max_frames: int = 2048  # sampled from one video
+    max_frames: int = 2048  # sampled from one video; and all of one request's lists of frames
     max_items: int = 256
     max_prompt_tokens: int = 1 << 20
     max_runs: int = 1 << 16  # of one prompt; frame groups are held to the same number

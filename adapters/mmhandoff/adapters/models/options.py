@@ -6,6 +6,7 @@ A processor ignores what it does not know, so each is vetted here.
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -86,6 +87,10 @@ def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> O
     if {"nframes", "num_frames"} <= own.keys():
         raise _invalid("nframes", "is another name for num_frames; give one of them")
     own = _vetted({name.replace("nframes", "num_frames"): own[name] for name in own}, known)
+    if own.get("min_pixels", 0) > own.get("max_pixels", math.inf):
+        raise _invalid("min_pixels", "is above max_pixels")
+    if (bounds := own.keys() & _OF_FRAMES) and of_chat.get("do_resize") is False:
+        raise _invalid(min(bounds), "has no effect when do_resize is false")
     if modality == "image":
         if "max_pixels" in own:  # or a small image would be enlarged past it
             least = (of_chat.get("size") or dict(resizer.size))["shortest_edge"]
@@ -136,7 +141,7 @@ def _vetted(options: Options, known: Collection[str]) -> dict[str, Any]:
     for name, value in options.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {sorted(known)}"
+            hint = f"did you mean {close[0]!r}?" if close else f"it takes {sorted(known) or 'none'}"
             raise InvalidRequestError(
                 "options.unsupported",
                 f"this model's processor does not take {name!r} here; {hint}",

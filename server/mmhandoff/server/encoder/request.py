@@ -73,8 +73,11 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
     characters += len(chat.template_arguments_json)
     least = len(chat.messages) + characters // _MAX_CHARACTERS_PER_TOKEN
     require_fit(least, max_tokens, "at least ")
-    kinds = (part.WhichOneof("kind") for message in chat.messages for part in message.parts)
-    limits.enforce("items", sum(kind != "text" for kind in kinds), "media items", "messages")
+    items = [part for each in chat.messages for part in each.parts if not part.HasField("text")]
+    limits.enforce("items", len(items), "media items", "messages")
+    # Together, since each is a file to bring in.
+    listed = sum(len(part.frames.files) for part in items)
+    limits.enforce("frames", listed, "frames in the chat's lists", "messages")
     turns: list[tuple[str, str | list[str | MediaPart], Options]] = []
     media: list[MediaPart] = []
     for index, message in enumerate(chat.messages):
