@@ -18,7 +18,8 @@ def main():
     given = parser.parse_args()
     os.environ.update(UCX_ON_LOOPBACK)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        runs = list(pool.map(one_run, [given.parts or list(PARTS)] * given.runs))
+        # One at a time, or a failure would be reported only after the next run.
+        runs = [pool.submit(one_run, given.parts or PARTS).result() for _ in range(given.runs)]
     results = report.summarise(runs)
     (build := ROOT / "build").mkdir(exist_ok=True)
     (build / "bench.json").write_text(json.dumps(results, indent=2) + "\n")

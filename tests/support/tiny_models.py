@@ -8,6 +8,7 @@ sizes are shrunk: of the weights, the vocabulary, the context and the smallest p
 import json
 import re
 from importlib.metadata import distribution
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -81,7 +82,7 @@ def build(
 
     `spare_rows` gives the embeddings more rows than there are tokens.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
     template = real_template(template or _TEMPLATES.get(family, "qwen3_vl"))
     tokenizer = _write_tokenizer(folder, family, vocabulary(), template)
     num_tokens = tokenizer.get_vocab_size()
