@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,10 @@ from mmhandoff.adapters.models.identity import short_digest, stored_tensors
 
 
 def of_tower(folder: Path, weight_names: str, config: Any) -> str:
-    tensors = {}
-    for stored in stored_tensors(folder):
-        if match := re.fullmatch(weight_names, stored.name):
-            with safe_open(stored.path, "pt") as file:
-                tensors[match[1]] = [stored.shape, _as_float16(file.get_tensor(stored.name))]
+    # The casts start an OpenMP team, which lasts as long as their thread. With more such threads
+    # than cores, even idle ones, OpenMP puts the model's to sleep between every two ops.
+    with ThreadPoolExecutor(1) as passing:
+        tensors = passing.submit(_tensors, folder, weight_names).result()
     own = {field.name for field in fields(config.vision_config)}
     own -= {field.name for field in fields(transformers.PreTrainedConfig)} | {"initializer_range"}
     settings = _not_default(config.vision_config, own)
@@ -42,6 +42,15 @@ def of_processor(processor: Any) -> str:
         kind = type(resizer).__name__
         described.append([kind, dict(resizer.size), _not_default(resizer, names)])
     return short_digest(described)
+
+
+def _tensors(folder: Path, weight_names: str) -> dict[str, object]:
+    tensors: dict[str, object] = {}
+    for stored in stored_tensors(folder):
+        if match := re.fullmatch(weight_names, stored.name):
+            with safe_open(stored.path, "pt") as file:
+                tensors[match[1]] = [stored.shape, _as_float16(file.get_tensor(stored.name))]
+    return tensors
 
 
 def _as_float16(weight: torch.Tensor) -> str:
