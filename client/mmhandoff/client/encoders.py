@@ -15,7 +15,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from mmhandoff.client.answer import named_timings
 from mmhandoff.client.connections import Connections, Deadline, Link
 from mmhandoff.client.fetch import with_rows_inline
-from mmhandoff.client.peers import Peer, first_to_answer, listed, no_address
+from mmhandoff.client.peers import Peer, Peers, first_to_answer
 from mmhandoff.client.request import ChatUpload
 from mmhandoff.core import wire
 from mmhandoff.core.errors import (
@@ -180,11 +180,11 @@ class AsyncEncoded:
 
 class Encoders:
     def __init__(self, addresses: str | Sequence[str] | None, connections: Connections) -> None:
-        self._peers = [EncoderPeer(each, connections) for each in listed(addresses, "encoder")]
+        self._peers = Peers(EncoderPeer, addresses, "encoder", connections)
 
     async def encode(self, upload: ChatUpload, early: bool, deadline: Deadline) -> AsyncEncoded:
         """Rendezvous hashing: all clients agree, and an encoder that leaves moves only its own."""
-        peers = self._all()
+        peers = await self._peers.current()
         if len(peers) > 1:
             key = await off_loop(sum(map(len, upload.uploads)), _routing_key, upload)
             peers = sorted(peers, key=lambda peer: xxh3_64_intdigest(key + peer.address.encode()))
@@ -192,27 +192,23 @@ class Encoders:
         return await first_to_answer(peers, lambda peer: peer.encode(upload, early, deadline.left))
 
     async def any(self, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
-        return await first_to_answer(self._all(), call)
+        return await first_to_answer(await self._peers.current(), call)
 
     async def holder(self, handoff: Handoff, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
-        return await first_to_answer(self._may_hold(handoff), call)
+        return await first_to_answer(await self._may_hold(handoff), call)
 
     async def release(self, handoff: Handoff, timeout: float | None) -> None:
         """An encoder does not say whether a lease was its own, so each that may hold it is told."""
-        calls = (peer.release(_release_of(handoff), timeout) for peer in self._may_hold(handoff))
+        peers = await self._may_hold(handoff)
+        calls = (peer.release(_release_of(handoff), timeout) for peer in peers)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if outcome:
                 raise outcome
 
-    def _may_hold(self, handoff: Handoff) -> list[EncoderPeer]:
+    async def _may_hold(self, handoff: Handoff) -> list[EncoderPeer]:
         # Only this client's own encoders are called, whatever address a handoff names.
-        named = {lease.address for lease in handoff.leases}
-        return [peer for peer in self._peers if peer.address in named] or self._all()
-
-    def _all(self) -> list[EncoderPeer]:
-        if not self._peers:
-            raise no_address("encoder")
-        return self._peers
+        named, peers = {lease.address for lease in handoff.leases}, await self._peers.current()
+        return [peer for peer in peers if peer.address in named] or peers
 
 
 def _new_stub(channel: grpc.aio.Channel) -> encoder_pb2_grpc.EncoderServiceAsyncStub:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from mmhandoff.client.connections import Connections
 from mmhandoff.core.errors import (
@@ -44,6 +44,26 @@ class Peer:
 
 P = TypeVar("P", bound=Peer)
 T = TypeVar("T")
+
+
+class Peers(Generic[P]):
+    """The services at a client's addresses. `argument` is how its caller gave them."""
+
+    def __init__(
+        self,
+        kind: type[P],
+        addresses: str | Sequence[str] | None,
+        argument: str,
+        connections: Connections,
+    ) -> None:
+        self._argument = argument
+        self._peers = [kind(each, connections) for each in listed(addresses, argument)]
+
+    async def current(self) -> list[P]:
+        """At least one."""
+        if not self._peers:
+            raise no_address(self._argument)
+        return self._peers
 
 
 def listed(addresses: str | Sequence[str] | None, argument: str) -> list[str]:

@@ -97,6 +97,10 @@ class EncoderChannels:
     def __call__(self, address: str) -> grpc.aio.Channel:
         return self._open(address)
 
+    async def admit(self, address: str) -> None:
+        """Raise unless `address` is allowed. Call it before asking for its channel."""
+        self._require_allowed(address)
+
     def _require_allowed(self, address: str) -> None:
         for allows in self._entries:
             with suppress(ValueError):  # an address of another kind than the entry

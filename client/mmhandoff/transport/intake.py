@@ -59,7 +59,8 @@ def open_intake(settings: IntakeSettings, resources: ExitStack) -> Intake:
     chosen = [each for each in receivers if settings.transport in ("auto", each.name)]
 
     token = next(iter(read_tokens(settings.token_file)), None)
-    return Intake(encoder_channels(settings), chosen, buffers, token, gpu)
+    channels = encoder_channels(settings)
+    return Intake(channels, chosen, buffers, token, gpu, channels.admit)
 
 
 def encoder_channels(settings: IntakeSettings) -> EncoderChannels:

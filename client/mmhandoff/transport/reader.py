@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -52,6 +52,7 @@ class Intake:
     buffers: Arena
     token: str | None = field(default=None, repr=False)  # shown to encoders
     gpu: Gpu | None = None  # for an engine that takes rows by `copy_to`
+    admit: Callable[[str], Awaitable[None]] | None = None  # of an address, before `channel_for`
 
 
 @dataclass(eq=False)
@@ -95,6 +96,9 @@ class RowReader:
         self._fetching: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> RowReader:
+        if admit := self._intake.admit:
+            for address in {each.lease.address for each in self._transfers.values()}:
+                await admit(address)
         with self._held:  # closed at once on a failure
             calls = {each: self._first_call(each) for each in self._transfers.values()}
             for transfer, call in calls.items():
