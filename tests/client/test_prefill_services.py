@@ -115,7 +115,7 @@ async def test_a_service_killed_before_its_first_token_gives_way(rig, encoder, e
     gate, page, (other, _) = rig.encoder.gate(0, 0), free_address(), engines
     with rig.process("prefill", f"--metrics-listen={page}") as doomed:
         async with AsyncClient(encoder=encoder, prefill=[doomed.address, other]) as client:
-            client._prefill.peers[1].mark_down()  # so that it is tried second
+            (await client._prefill.peers.current())[1].mark_down()  # so that it is tried second
             answering = asyncio.create_task(rig.answers(client, VIDEO))
             await until_metric(page, "queue_depth:requests", bool)
             doomed.process.kill()
@@ -140,6 +140,24 @@ async def test_an_encoders_failure_is_not_held_against_prefill(rig, engines, cap
         with refused("fetch.encoder_lost"):
             await client.generate(handoff).result()
     assert "trying another" not in caplog.text
+
+
+async def test_a_service_that_lacks_a_feature_gives_way(rig, encoder, engines):
+    backend = Backend(name="", folder=rig.folder, limits=Limits(), chunk_tokens=64)
+    newer, body = synthetic.Engine(backend), request(VIDEO, min_p=0.1)
+    newer.sampling_features = ("min_p",)
+    async with (
+        prefill_here(newer) as address,
+        AsyncClient(encoder=encoder, prefill=[*engines, address]) as client,
+    ):
+        for _ in range(3):
+            assert (await client.chat(body).result()).token_ids == rig.expected(VIDEO)
+        assert (served(engines), newer.num_windows) == ([0, 0], 3)
+        assert not any(peer.is_down for peer in await client._prefill.peers.current())
+    for others, rule in [([], "version.feature_unsupported"), ([address], "rpc.unavailable")]:
+        async with AsyncClient(encoder=encoder, prefill=[*engines, *others]) as client:
+            with refused(rule):
+                await client.chat(body).result()
 
 
 @pytest.mark.parametrize("argument", ["encoder", "prefill"])

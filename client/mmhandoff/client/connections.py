@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from mmhandoff.rpc import fork
 from mmhandoff.rpc.channels import open_channel, shared_options
 from mmhandoff.rpc.credentials import Tls, valid_token
 from mmhandoff.rpc.metadata import Metadata, outgoing
+from mmhandoff.rpc.names import Name
 
 Stub = TypeVar("Stub")
 
@@ -44,20 +46,46 @@ class Connections:
         self._is_closed = False
         # A channel belongs to one loop, and a client may outlive an `asyncio.run`.
         self._channels: dict[asyncio.AbstractEventLoop, dict[str, Link]] = {}
+        self._names: dict[str, Name] = {}
+        self._branches: weakref.WeakSet[Connections] = weakref.WeakSet()
+        self._authority: str | None = None
+        self._target: str | None = None
+
+    def name(self, host: str) -> Name:
+        """It is followed until the client is closed."""
+        return self._names.setdefault(host.lower(), Name(host.lower()))
+
+    def branch(self, authority: str) -> Connections:
+        """For one service that was found under a name. Its channels last as long as this does.
+
+        They are not shared by address, since a proxy serves several names at one.
+        """
+        self._branches.add(branch := Connections(self._tls, self.token, self._keepalive_seconds))
+        branch._authority, branch._is_closed = authority, self._is_closed
+        return branch
+
+    def aim(self, target: str) -> None:
+        """Have a branch dial this from now on. Calls that are under way finish where they are."""
+        if target != self._target:
+            self._target, self._channels = target, {}
+
+    def require_usable(self) -> None:
+        fork.require_grpc()
+        if self._is_closed:
+            raise InvalidRequestError("argument.invalid", "this client has been closed")
 
     def metadata(self) -> Metadata:
         return outgoing(self.token)
 
     @contextmanager
     def link(self, address: str) -> Iterator[Link]:
-        fork.require_grpc()
-        if self._is_closed:
-            raise InvalidRequestError("argument.invalid", "this client has been closed")
+        self.require_usable()
         for ended in [loop for loop in self._channels if loop.is_closed()]:
             del self._channels[ended]
         channels = self._channels.setdefault(asyncio.get_running_loop(), {})
         if address not in channels:
-            channels[address] = Link(open_channel(address, self._tls, self._keepalive_seconds))
+            settings = self._tls, self._keepalive_seconds, self._authority
+            channels[address] = Link(open_channel(self._target or address, *settings))
         try:
             yield channels[address]
         except (asyncio.CancelledError, grpc.aio.UsageError):
@@ -68,6 +96,10 @@ class Connections:
 
     async def close(self) -> None:
         self._is_closed = True
+        for name in self._names.values():
+            name.stop()
+        for branch in list(self._branches):
+            await branch.close()
         for link in self._channels.pop(asyncio.get_running_loop(), {}).values():
             await fork.close(link.channel)
 

@@ -1,24 +1,32 @@
-"""Several services of one kind, and the first of them that answers."""
+"""The services of one kind that a client's addresses lead to, and the first that answers."""
 
 from __future__ import annotations
 
 import logging
+import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from ipaddress import ip_address
 from typing import ClassVar, Generic, TypeVar
 
-from mmhandoff.client.connections import Connections
+from mmhandoff.client.connections import Connections, Deadline
 from mmhandoff.core.errors import (
+    DeadlineExceededError,
     InvalidRequestError,
     LeaseLostError,
     MMHandoffError,
     OverloadedError,
     UnavailableError,
 )
+from mmhandoff.rpc.address import join_address, named_host, split_address
+from mmhandoff.rpc.names import Name, Records, target_of, until
 
 _log = logging.getLogger("mmhandoff.client")
 
 _DOWN_SECONDS = 5.0
+_STRAGGLER_SECONDS = 1.0  # for a name's first answer, when there are other services to call
 
 # Another service may be tried after these. If all fail, the kind that comes first here is raised:
 # an overload has a hint, and a lease is lost only if every encoder says so.
@@ -32,6 +40,7 @@ class Peer:
         self.address = address
         self._connections = connections
         self._down_until = 0.0
+        self._name: Name | None = None  # under which it was found
 
     @property
     def is_down(self) -> bool:
@@ -40,6 +49,8 @@ class Peer:
 
     def mark_down(self) -> None:
         self._down_until = time.monotonic() + _DOWN_SECONDS
+        if self._name:
+            self._name.refresh()
 
 
 P = TypeVar("P", bound=Peer)
@@ -56,17 +67,115 @@ class Peers(Generic[P]):
         argument: str,
         connections: Connections,
     ) -> None:
-        self._argument = argument
-        self._peers = [kind(each, connections) for each in listed(addresses, argument)]
+        self._kind, self._argument, self._connections = kind, argument, connections
+        self._fixed: list[P] = []
+        self._names: dict[str, tuple[Name, int]] = {}  # by name:port
+        for address in _listed(addresses, argument):
+            if not (named := named_host(address)):
+                self._fixed.append(kind(address, connections))
+            else:
+                name, port = connections.name(named[0]), named[1]
+                self._names[join_address(name.host, port)] = name, port
+        self._current = self._fixed
+        self._records: list[Records] = []  # what that was made from
+        self._recent: list[P] = []  # held, so that a draining one is still found
+        # By name:port and address. One that has left lasts as long as a lease or a call holds it.
+        self._found = weakref.WeakValueDictionary[tuple[str, str], P]()
+        self._first_asked = math.inf
 
-    async def current(self) -> list[P]:
-        """At least one."""
-        if not self._peers:
-            raise no_address(self._argument)
-        return self._peers
+    def __bool__(self) -> bool:
+        return bool(self._fixed or self._names)
+
+    def require_address(self) -> None:
+        if not self:
+            message = f"this call needs a client that was given {self._argument}=ADDRESS"
+            raise InvalidRequestError("argument.invalid", message)
+
+    async def current(self, deadline: Deadline | None = None) -> list[P]:
+        """At least one. It waits only for a name's first answer, or if there is nobody to call."""
+        self.require_address()
+        if self._names and not await self._find(deadline or Deadline(None)):
+            problems = (f"{at} ({name.records.problem})" for at, (name, _) in self._names.items())
+            message = f"cannot resolve the {self._kind.kind} at {' or '.join(problems)}"
+            raise UnavailableError("rpc.unavailable", message)
+        return self._current
+
+    async def holders(self, named: Collection[str], deadline: Deadline | None = None) -> list[P]:
+        """Those that leases at these addresses may be in, even if they have left DNS to drain."""
+
+        def known() -> list[P]:
+            found = [
+                peer
+                for (authority, address), peer in list(self._found.items())
+                if address in named or (authority in named and peer in self._current)
+            ]
+            return [peer for peer in self._fixed if peer.address in named] + found
+
+        self._update()
+        if not known():
+            await self.current(deadline)
+        return known() or self._current
+
+    async def _find(self, deadline: Deadline) -> list[P]:
+        self._connections.require_usable()
+        now, names = time.monotonic(), [name for name, _ in self._names.values()]
+        self._first_asked = min(self._first_asked, now)
+        for name in names:
+            name.follow()
+        if not self._update():
+            for name in names:
+                name.refresh()
+
+            def is_known() -> bool:
+                self._connections.require_usable()
+                return bool(self._update()) or all(name.records.asked_at >= now for name in names)
+
+            await until(is_known, deadline.left)
+            if not is_known():
+                message = f"the resolver did not answer in time for {' or '.join(self._names)}"
+                raise DeadlineExceededError("rpc.deadline_exceeded", message)
+        # Or a client's first request would go elsewhere than other clients send it.
+        brief = self._first_asked + _STRAGGLER_SECONDS - time.monotonic()
+        await until(
+            lambda: all(name.records.asked_at > -math.inf for name in names),
+            min(brief, (deadline.left or math.inf) / 4),
+        )
+        return self._update()
+
+    def _update(self) -> list[P]:
+        records = [name.records for name, _ in self._names.values()]
+        if records == self._records:
+            return self._current
+        ports = [port for _, port in self._names.values()]
+        places = [(each.present, port) for each, port in zip(records, ports, strict=True)]
+        num_names = Counter(places)
+        peers = {peer.address: peer for peer in self._fixed}
+        for authority, each, place in zip(self._names, records, places, strict=True):
+            services = each.services(place[1])
+            if services and num_names[place] > 1:  # a proxy, which tells its services apart by name
+                services = {authority: target_of(*place)}
+            for address, target in services.items():
+                if address not in peers:
+                    peers[address] = self._peer(authority, address, target)
+        self._recent = [peer for peer in list(self._found.values()) if _is_recent(peer)]
+        self._current, self._records = list(peers.values()), records
+        return self._current
+
+    def _peer(self, authority: str, address: str, target: str) -> P:
+        if not (peer := self._found.get((authority, address))):
+            peer = self._kind(address, self._connections.branch(authority))
+            peer._name, self._found[authority, address] = self._names[authority][0], peer
+        peer._connections.aim(target)
+        return peer
 
 
-def listed(addresses: str | Sequence[str] | None, argument: str) -> list[str]:
+def _is_recent(peer: Peer) -> bool:
+    if not peer._name or named_host(peer.address):
+        return False
+    return peer._name.records.is_recent(ip_address(split_address(peer.address)[0]))
+
+
+def _listed(addresses: str | Sequence[str] | None, argument: str) -> list[str]:
     given = addresses or ()
     found = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(address, str) for address in found):
@@ -75,23 +184,22 @@ def listed(addresses: str | Sequence[str] | None, argument: str) -> list[str]:
     return [address for address in dict.fromkeys(found) if address]
 
 
-def no_address(argument: str) -> InvalidRequestError:
-    message = f"this call needs a client that was given {argument}=ADDRESS"
-    return InvalidRequestError("argument.invalid", message)
-
-
 async def first_to_answer(
     peers: Sequence[P],
     call: Callable[[P], Awaitable[T]],
     is_final: Callable[[MMHandoffError], bool] = lambda _: False,
+    passing_rules: Collection[str] = (),
 ) -> T:
-    """There must be a peer. After an error that `is_final`, no other is tried."""
+    """There must be a peer. After an error that `is_final`, no other is tried.
+
+    An error with one of `passing_rules` also gives way, and is raised only if there was no other.
+    """
     failures: list[MMHandoffError] = []
     for peer in sorted(peers, key=lambda peer: peer.is_down):
         try:
             return await call(peer)
-        except _PASSING as error:
-            if is_final(error):
+        except MMHandoffError as error:
+            if not (isinstance(error, _PASSING) or error.rule in passing_rules) or is_final(error):
                 raise
             failures.append(error)
             if isinstance(error, UnavailableError):
@@ -100,4 +208,4 @@ async def first_to_answer(
                 _log.warning(
                     "trying another %s after %s at %s", peer.kind, error.rule, peer.address
                 )
-    raise min(failures, key=lambda error: _PASSING.index(type(error)))
+    raise min(failures, key=lambda error: (*_PASSING, type(error)).index(type(error)))

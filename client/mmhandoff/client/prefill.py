@@ -15,7 +15,7 @@ import grpc
 
 from mmhandoff.client.answer import Answer, Delta, Emit, assemble, read_delta
 from mmhandoff.client.connections import Connections, Deadline
-from mmhandoff.client.peers import Peer, first_to_answer, listed, no_address
+from mmhandoff.client.peers import Peer, Peers, first_to_answer
 from mmhandoff.core import features, wire
 from mmhandoff.core.errors import InternalError, MMHandoffError, OverloadedError, UnavailableError
 from mmhandoff.core.handoff import Handoff
@@ -29,12 +29,17 @@ T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.25  # for the channel to connect again, perhaps to another service
 _LOST = ("rpc.unavailable", "service.draining")
+_LACKING = ("version.feature_unsupported",)  # which a newer release, or another engine, may have
 
 
 class PrefillPeer(Peer):
     kind = "prefill service"
-    in_progress = 0  # this client's calls of Generate
-    chosen_at = 0.0
+
+    def __init__(self, address: str, connections: Connections) -> None:
+        super().__init__(address, connections)
+        self.in_progress = 0  # this client's calls of Generate
+        # Random, or short-lived clients would all use the first.
+        self.chosen_at = -secrets.SystemRandom().random()
 
     async def info(self, timeout: float | None) -> prefill_pb2.PrefillServiceInfoResponse:
         request = prefill_pb2.PrefillServiceInfoRequest()
@@ -70,21 +75,21 @@ class PrefillPeer(Peer):
 
 class Prefills:
     def __init__(self, addresses: str | Sequence[str] | None, connections: Connections) -> None:
-        self.peers = [PrefillPeer(each, connections) for each in listed(addresses, "prefill")]
-        # Or short-lived clients would all use the first.
-        self._shuffled = secrets.SystemRandom().sample(self.peers, len(self.peers))
+        self.peers = Peers(PrefillPeer, addresses, "prefill", connections)
 
     def require_address(self) -> None:
-        if not self.peers:
-            raise no_address("prefill")
+        self.peers.require_address()
 
-    async def any(self, call: Callable[[PrefillPeer], Awaitable[T]]) -> T:
-        self.require_address()
-        return await first_to_answer(self.peers, call)
+    async def any(
+        self, call: Callable[[PrefillPeer], Awaitable[T]], deadline: Deadline | None = None
+    ) -> T:
+        return await first_to_answer(
+            await self.peers.current(deadline), call, passing_rules=_LACKING
+        )
 
     async def check(self, handoff: Handoff, deadline: Deadline) -> None:
         request = await _carrying(handoff, prefill_pb2.CheckRequest)
-        await self.any(lambda peer: peer.check(request, deadline.left))
+        await self.any(lambda peer: peer.check(request, deadline.left), deadline)
 
     async def generate(
         self,
@@ -94,7 +99,7 @@ class Prefills:
         emit: Emit,
         earlier_timings: Mapping[str, float],
     ) -> Answer:
-        """Until something has been sent, a service that is lost or full gives way to the next.
+        """Until something has been sent, one that is lost, full or lacks a feature gives way.
 
         If all of them are lost, they are tried once more.
         """
@@ -117,9 +122,10 @@ class Prefills:
 
         async def attempt() -> None:
             await first_to_answer(
-                self._least_busy_first(),
+                _least_busy_first(await self.peers.current(deadline)),
                 lambda peer: peer.generate(request, deadline.left, take),
                 is_final=lambda error: bool(deltas) or not _is_its_own(error),
+                passing_rules=_LACKING,
             )
 
         try:
@@ -135,16 +141,17 @@ class Prefills:
             [deltas[i] for i in order], [finishes[i] for i in order], handoff, earlier_timings
         )
 
-    def _least_busy_first(self) -> list[PrefillPeer]:
-        """Equals take turns."""
-        order = sorted(self._shuffled, key=attrgetter("is_down", "in_progress", "chosen_at"))
-        order[0].chosen_at = time.monotonic()
-        return order
+
+def _least_busy_first(peers: Sequence[PrefillPeer]) -> list[PrefillPeer]:
+    """Equals take turns."""
+    order = sorted(peers, key=attrgetter("is_down", "in_progress", "chosen_at"))
+    order[0].chosen_at = time.monotonic()
+    return order
 
 
 def _is_its_own(error: MMHandoffError) -> bool:
     """Prefill also passes on its encoder's failures, which another would meet too."""
-    return isinstance(error, OverloadedError) or error.rule in (*_LOST, "engine.dead")
+    return isinstance(error, OverloadedError) or error.rule in (*_LOST, *_LACKING, "engine.dead")
 
 
 def _new_stub(channel: grpc.aio.Channel) -> prefill_pb2_grpc.PrefillServiceAsyncStub:

@@ -28,6 +28,19 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def named_host(address: str) -> tuple[str, int] | None:
+    """The host and port, if the host is a DNS name. Any other target is gRPC's to interpret."""
+    try:
+        host, port = split_address(address)
+    except ValueError:
+        return None
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host, port
+    return None
+
+
 def is_local(address: str) -> bool:
     """Whether only this host can reach it."""
     if socket_path(address):

@@ -60,6 +60,7 @@ def open_intake(settings: IntakeSettings, resources: ExitStack) -> Intake:
 
     token = next(iter(read_tokens(settings.token_file)), None)
     channels = encoder_channels(settings)
+    channels.follow()
     return Intake(channels, chosen, buffers, token, gpu, channels.admit)
 
 
