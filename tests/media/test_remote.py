@@ -75,7 +75,7 @@ async def other():
 
 
 async def get(url, *allowed, max_bytes=1 << 20, timeout=30):
-    return await download(url, allowed, max_bytes=max_bytes, timeout=timeout)
+    return (await download(url, allowed, max_bytes=max_bytes, timeout=timeout)).body
 
 
 async def test_a_host_is_allowed_on_one_port_or_on_all(site):

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from functools import partial
 
 from mmhandoff.adapters.interface import Expansion, Piece, Plan
 from mmhandoff.core import Grid, InvalidRequestError
@@ -38,15 +39,16 @@ class Encoder(synthetic.Encoder):
         steps = spec["steps"] if exact else spec.get("claims", spec["steps"])
         return Plan(
             expansion=Expansion(modality="video", text="", grid=Grid(steps, 2 * spec["cells"], 2)),
-            pieces=self._pieces(spec, steps),
+            pieces=self._pieces(spec, steps, range(steps)),
+            pieces_of=partial(self._pieces, spec, steps),
             num_pieces=steps,
             piece_bytes=PIECE_BYTES,
             decoder_bytes=0,
         )
 
-    def _pieces(self, spec, steps):
+    def _pieces(self, spec, steps, stretch):
         try:
-            for step in range(min(steps, spec["steps"])):
+            for step in range(stretch.start, min(stretch.stop, spec["steps"])):
                 self.decoded.append((spec["seed"], step))
                 if gate := self.decode_gates.get((spec["seed"], step)):
                     while not gate.wait(0.001) and not spec.get("blocks"):
@@ -55,7 +57,7 @@ class Encoder(synthetic.Encoder):
                 if spec.get("damaged") == step:
                     raise InvalidRequestError("media.damaged", "as the test asked")
                 yield Piece(Grid(1, 2 * spec["cells"], 2), (spec, step))
-            if steps != spec["steps"]:
+            if steps != spec["steps"] and stretch.stop == steps:
                 raise MispredictedError
         finally:
             self.closed.append(spec["seed"])

@@ -11,7 +11,15 @@ may say so in `chunk_tokens`.
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
@@ -219,6 +227,10 @@ class Plan:
     num_pieces: int
     piece_bytes: int  # the memory of the largest piece
     decoder_bytes: int  # the most that `pieces` holds beside the pieces that it has given
+    # If parts of it can be made apart: just the pieces that `pieces` would give for these steps of
+    # the grid, which begin at a multiple of `steps_per_piece` and end at one, or with the item.
+    pieces_of: Callable[[range], Generator[Piece | None, None, None]] | None = None
+    steps_per_piece: int = 1
 
 
 # None is a pause. A number is one too, and asks for that many bytes of pixels until the end.

@@ -2,7 +2,7 @@
 
 from mmhandoff.media.image import decode_image, image_size
 from mmhandoff.media.plan import MispredictedError, Sampler, VideoInfo, VideoPlan, plan_video
-from mmhandoff.media.remote import download
+from mmhandoff.media.remote import Validators, download
 from mmhandoff.media.timing import Picks
 from mmhandoff.media.video import Clip, decode_video
 
@@ -11,6 +11,7 @@ __all__ = [
     "MispredictedError",
     "Picks",
     "Sampler",
+    "Validators",
     "VideoInfo",
     "VideoPlan",
     "decode_image",

@@ -26,9 +26,11 @@ def frame_size(files: Files, limits: Limits) -> Generator[None, None, tuple[int,
     return first
 
 
-def frames(files: Files, limits: Limits) -> Iterator[NDArray[np.uint8]]:
+def frames(
+    files: Files, limits: Limits, start: int = 0, stop: int | None = None
+) -> Iterator[NDArray[np.uint8]]:
     first: Sequence[int] = ()
-    for number, file in enumerate(files):
+    for number, file in enumerate(files[start:stop], start):
         with _naming(number):
             frame = decode_image(file, limits)
             _require_size(frame.shape, first := first or frame.shape)

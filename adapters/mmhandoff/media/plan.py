@@ -74,17 +74,24 @@ class VideoPlan:
     _video: _Video = field(compare=False, repr=False)
     _scan: FullScan | None = field(compare=False, repr=False)  # None for a prediction
 
-    def frames(self) -> Frames:
-        """Yield a contiguous [H, W, 3] for each index. A repeated index repeats the same array.
+    def frames(self, start: int = 0, stop: int | None = None) -> Frames:
+        """Yield a contiguous [H, W, 3] for `indices[start:stop]`. A repeat is the same array.
 
         Run it to its end, since the last checks come after the last frame. It may call the
-        sampler again, and raises `MispredictedError` if the plan or a frame proves wrong.
+        sampler again, and raises `MispredictedError` if the plan or a frame proves wrong. Parts
+        of a video are right only once all of its parts have been read.
         """
+        if len(indices := self.indices[start:stop]) < len(self.indices):
+            try:
+                yield from self._read(indices, checks_ends=indices[-1] == self.indices[-1])
+            except UnexpectedFrameError:  # which puts in doubt the parts that were read elsewhere
+                raise MispredictedError("the video's headers led to other frames") from None
+            return
         if self._scan is not None:
-            yield from self._read()
+            yield from self._read(indices)
             return
         checksums: list[int] = []
-        with suppress(UnexpectedFrameError), closing(self._read()) as frames:
+        with suppress(UnexpectedFrameError), closing(self._read(indices)) as frames:
             for frame in frames:
                 if frame is not None:
                     checksums.append(_checksum(frame))
@@ -106,20 +113,20 @@ class VideoPlan:
                 exact,
             )
         given = iter(checksums)
-        with closing(exact._read()) as frames:
+        with closing(exact._read(exact.indices)) as frames:
             for frame in frames:
                 if frame is None or (checksum := next(given, None)) is None:
                     yield frame
                 elif checksum != _checksum(frame):
                     raise Replanned("the video's headers led to the wrong frames", exact)
 
-    def _read(self) -> Frames:
-        packet_index, indices = self._video.packet_index, self.indices
+    def _read(self, indices: Sequence[int], checks_ends: bool = True) -> Frames:
+        packet_index = self._video.packet_index
         scaler = VideoReformatter()
         slot = 0
         with open_track(self._video.files, self._video.limits) as track:
             if self._scan is None:
-                decoded = read_predicted(track, packet_index, indices)
+                decoded = read_predicted(track, packet_index, indices, checks_ends)
             else:
                 decoded = read_scanned(track, packet_index, self._scan, indices[-1])
             for found in decoded:

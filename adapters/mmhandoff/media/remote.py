@@ -5,7 +5,12 @@ from __future__ import annotations
 import asyncio
 import io
 import os
-from collections.abc import Callable, Sequence
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from email.utils import parsedate
+from typing import NamedTuple
 
 import aiohttp
 from yarl import URL
@@ -14,6 +19,21 @@ from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, NotAl
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
+_DIRECTIVE = re.compile(r'([a-z-]+)(?:="?([0-9]{1,12}))?')
+
+
+@dataclass(frozen=True)
+class Validators:
+    """How to learn whether a body that was downloaded has changed."""
+
+    url: str  # after redirects
+    headers: Mapping[str, str]  # of a conditional request. Empty: the server gave no way to ask
+    fresh_until: float  # on the monotonic clock. Until then the server is not asked
+
+
+class Downloaded(NamedTuple):
+    body: bytes | None  # None: what was kept is still right
+    validators: Validators | None  # None: the body is not to be used again
 
 
 async def download(
@@ -23,24 +43,33 @@ async def download(
     max_bytes: int,
     timeout: float,
     spend: Callable[[int], None] = lambda num_bytes: None,
-) -> bytes:
-    """Return the body at `url`. `timeout` is in seconds, for all redirects and the body together.
+    kept: Validators | None = None,
+) -> Downloaded:
+    """Get the body at `url`. `timeout` is in seconds, for all redirects and the body together.
 
     An allowed host is `host`, for any port, or `host:port`. Messages name only the host, since
     the rest of a URL may hold a secret. For the same reason no library error is chained.
 
     `spend` is told of more bytes before they are kept, and may refuse them by raising.
+    `kept` is from an earlier download of this URL, whose body the caller still has.
     """
     target = _checked(url, None, allowed_hosts)
+    if kept and kept.url == str(target) and time.monotonic() < kept.fresh_until:
+        return Downloaded(None, kept)
+    following = _follow(target, allowed_hosts, max_bytes, spend, kept)
     try:
-        return await asyncio.wait_for(_follow(target, allowed_hosts, max_bytes, spend), timeout)
+        return await asyncio.wait_for(following, timeout)
     except asyncio.TimeoutError:
         raise _failed(target, f"it took more than {timeout:g} s") from None
 
 
 async def _follow(
-    target: URL, allowed_hosts: Sequence[str], max_bytes: int, spend: Callable[[int], None]
-) -> bytes:
+    target: URL,
+    allowed_hosts: Sequence[str],
+    max_bytes: int,
+    spend: Callable[[int], None],
+    kept: Validators | None,
+) -> Downloaded:
     async with aiohttp.ClientSession(
         trust_env=False,
         timeout=aiohttp.ClientTimeout(),  # The caller's deadline is the only one.
@@ -48,10 +77,16 @@ async def _follow(
         headers={"Accept-Encoding": "identity"},
     ) as session:
         for _ in range(_MAX_REDIRECTS + 1):
+            # Another file, to which the URL may lead by now, can have the same validators.
+            asking = kept.headers if kept and kept.url == str(target) else {}
             try:
-                async with session.get(target, allow_redirects=False) as response:
+                async with session.get(target, allow_redirects=False, headers=asking) as response:
+                    if response.status == 304 and asking:
+                        return Downloaded(None, kept)
                     if response.status == 200:
-                        return await _read(response, target, max_bytes, spend)
+                        validators = _validators(target, response)
+                        body = await _read(response, target, max_bytes, spend)
+                        return Downloaded(body, validators)
                     location = response.headers.get("Location")
                     if response.status not in _REDIRECTS or not location:
                         raise _failed(target, f"the server answered HTTP {response.status}")
@@ -59,6 +94,28 @@ async def _follow(
                 raise _failed(target, _cause(error)) from None
             target = _checked(location, target, allowed_hosts)
     raise _failed(target, f"it was redirected more than {_MAX_REDIRECTS} times")
+
+
+def _validators(target: URL, response: aiohttp.ClientResponse) -> Validators | None:
+    """A `max-age` spares the question only if there is no way to ask, or the file is immutable."""
+    given = response.headers
+    control = dict(_DIRECTIVE.findall(",".join(given.getall("Cache-Control", ())).lower()))
+    if "no-store" in control or "*" in given.get("Vary", ""):
+        return None
+    modified, date = (parsedate(given.get(name, "")) for name in ("Last-Modified", "Date"))
+    asking = {}
+    if (tag := given.get("ETag")) and tag.isascii():
+        asking["If-None-Match"] = tag
+    elif modified and date and modified < date:  # or it might change again within its second
+        asking["If-Modified-Since"] = given["Last-Modified"]
+    seconds = 0
+    if "no-cache" not in control and ("immutable" in control or not asking):
+        age = given.get("Age", "")
+        seconds = int(control.get("s-maxage") or control.get("max-age") or 0)
+        seconds -= int(age) if age.isdecimal() else 0
+    if not asking and seconds <= 0:
+        return None
+    return Validators(str(target), asking, time.monotonic() + max(seconds, 0))
 
 
 async def _read(

@@ -27,11 +27,12 @@ class UnexpectedFrameError(Exception):
 
 
 def read_predicted(
-    track: Track, packet_index: PacketIndex, indices: Sequence[int]
+    track: Track, packet_index: PacketIndex, indices: Sequence[int], checks_ends: bool
 ) -> Iterator[tuple[int, VideoFrame] | None]:
     """Yield (index, frame) for `indices` and others, checking each against the prediction.
 
     The frames are good only if the iterator ends without `UnexpectedFrameError`.
+    With `checks_ends` it decodes both ends of each recording, since that is where frames are lost.
     """
     track.hurry()
     order = predict(packet_index)
@@ -41,7 +42,7 @@ def read_predicted(
     knows_order = packet_index.is_seekable or not packet_index.has_decoding_times
     index_of = np.full(len(packet_index.stamps), -1)
     index_of[order] = np.arange(len(order))
-    for start, stop in _stretches(packet_index, order, index_of, indices):
+    for start, stop in _stretches(packet_index, order, index_of, indices, checks_ends):
         # In an open group, frames that show before the key frame need the group before it.
         floor = index_of[start] if start else 0
         within = index_of[start:stop]
@@ -81,17 +82,18 @@ def _stretches(
     order: NDArray[np.int64],
     index_of: NDArray[np.int64],
     indices: Sequence[int],
+    checks_ends: bool,
 ) -> list[tuple[int, int]]:
     """Return the ranges of packets to decode, each from a key frame, in file order."""
     keys = np.flatnonzero(packet_index.is_key & packet_index.is_shown)
     recordings, recording = packet_index.recordings(), packet_index.recording
     if not packet_index.is_seekable or np.any(np.diff(index_of[keys]) < 0):
         return recordings
-    # Both ends of each recording are always decoded, since that is where files lose frames.
     firsts = np.flatnonzero(np.diff(recording[order], prepend=-1))
     lasts = np.append(firsts[1:], len(order)) - 1
     last_packets = np.maximum.reduceat(order, firsts)
-    visited = np.unique(np.concatenate([firsts, lasts, index_of[last_packets], indices]))
+    ends = [firsts, lasts, index_of[last_packets]] if checks_ends else []
+    visited = np.unique(np.concatenate([*ends, indices]))
     starts = np.append(0, keys)[np.searchsorted(index_of[keys], visited, side="right")]
     if np.any(starts > order[visited]):
         return recordings

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
-from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from mmhandoff.client.answer import named_timings
 from mmhandoff.client.connections import Connections, Deadline, Link
 from mmhandoff.client.fetch import with_rows_inline
 from mmhandoff.client.peers import Peer, Peers, first_to_answer
 from mmhandoff.client.request import ChatUpload
-from mmhandoff.core import wire
+from mmhandoff.client.upload import asked_for, files_of, name_of, ranked
+from mmhandoff.core import features, wire
 from mmhandoff.core.errors import (
     DeadlineExceededError,
     InvalidRequestError,
@@ -27,12 +28,9 @@ from mmhandoff.core.errors import (
 )
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.rpc import fork
-from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.rpc.status import typed_errors
-from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
-
-_UPLOAD_BYTES = 1 << 20
+from mmhandoff.v1 import chat_pb2, encoder_pb2, encoder_pb2_grpc
 
 _log = logging.getLogger("mmhandoff.client")
 
@@ -53,18 +51,20 @@ class EncoderPeer(Peer):
             stub = link.stub(_new_stub)
             return await stub.Info(request, timeout=timeout, metadata=self._connections.metadata())
 
-    async def encode(self, upload: ChatUpload, early: bool, timeout: float | None) -> AsyncEncoded:
+    async def encode(
+        self, upload: ChatUpload, early: bool, others: Sequence[str], timeout: float | None
+    ) -> AsyncEncoded:
+        """It may share the work with the encoders at `others`."""
         encode_id = secrets.token_urlsafe(24)
         first = encoder_pb2.EncodeRequest(chat=upload.chat, return_early=early, encode_id=encode_id)
+        if others:
+            first.encoders.extend([self.address, *others])
         call: Any
 
         async def messages() -> AsyncIterator[encoder_pb2.EncodeRequest]:
             yield first
-            if UPLOAD_HEADER not in tuple(await call.initial_metadata()):
-                return
-            for data in upload.uploads:
-                for start in range(0, len(data), _UPLOAD_BYTES):
-                    yield encoder_pb2.EncodeRequest(data=bytes(data[start : start + _UPLOAD_BYTES]))
+            for data in asked_for(upload.uploads, await call.initial_metadata()):
+                yield encoder_pb2.EncodeRequest(data=data)
 
         try:
             with self._link(lambda: call.time_remaining()) as link:
@@ -183,13 +183,28 @@ class Encoders:
         self._peers = Peers(EncoderPeer, addresses, "encoder", connections)
 
     async def encode(self, upload: ChatUpload, early: bool, deadline: Deadline) -> AsyncEncoded:
-        """Rendezvous hashing: all clients agree, and an encoder that leaves moves only its own."""
-        peers = await self._peers.current()
-        if len(peers) > 1:
-            key = await off_loop(sum(map(len, upload.uploads)), _routing_key, upload)
-            peers = sorted(peers, key=lambda peer: xxh3_64_intdigest(key + peer.address.encode()))
+        """The home of the chief item leads. If it lacks a uuid, the others are asked in turn."""
+        peers = {peer.address: peer for peer in await self._peers.current()}
+        chief = _chief_item(upload.chat) if len(peers) > 1 else None
+        name = secrets.token_bytes(8) if chief is None else name_of(chief)
+        untried = {address: peers[address] for address in ranked(name, peers)}
 
-        return await first_to_answer(peers, lambda peer: peer.encode(upload, early, deadline.left))
+        async def lead(peer: EncoderPeer) -> AsyncEncoded:
+            del untried[peer.address]
+            others = [address for address, other in untried.items() if not other.is_down]
+            return await peer.encode(upload, early, [] if chief is None else others, deadline.left)
+
+        unknown = None
+        while True:
+            try:
+                return await first_to_answer(list(untried.values()), lead)
+            except MMHandoffError as error:
+                if error.rule == "media.uuid_unknown":
+                    unknown = unknown or error
+                elif not (unknown and _says_nothing_of_uuids(error)):
+                    raise
+                if unknown and not untried:
+                    raise unknown from None
 
     async def any(self, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
         return await first_to_answer(await self._peers.current(), call)
@@ -241,14 +256,20 @@ def _release_of(handoff: Handoff) -> encoder_pb2.ReleaseRequest:
     return encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in handoff.leases])
 
 
-def _routing_key(upload: ChatUpload) -> bytes:
-    """The item whose cache hit saves most: the first URL, or else the largest upload."""
-    for message in upload.chat.messages:
-        for part in message.parts:
-            file = part.frames.files[0] if part.frames.files else part.video
-            if url := file.url or part.image.url:
-                return url.encode()
-    if not upload.uploads:
-        return secrets.token_bytes(8)
-    most = max(map(len, upload.uploads))
-    return min(xxh3_64_digest(data) for data in upload.uploads if len(data) == most)
+def _chief_item(chat: chat_pb2.Chat) -> chat_pb2.Part | None:
+    """The one that would cost most to move: the first of unknown size, or else the largest."""
+
+    def cost(part: chat_pb2.Part) -> tuple[float, bytes]:
+        frames, files = part.frames, files_of(part)
+        if features.is_uuid_alone(part) or any(file.url for file in files):
+            return math.inf, b"uuid" if features.is_uuid_alone(part) else b""
+        pixels = 3 * frames.count * frames.height * frames.width
+        return pixels + sum(file.upload_bytes for file in files), name_of(part)
+
+    parts = (part for message in chat.messages for part in message.parts)
+    return max((part for part in parts if not part.HasField("text")), key=cost, default=None)
+
+
+def _says_nothing_of_uuids(error: MMHandoffError) -> bool:
+    """The caller can still be served by sending the media again."""
+    return isinstance(error, UnavailableError) or error.rule == "version.feature_unsupported"

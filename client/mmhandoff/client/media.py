@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -149,9 +150,12 @@ def _decode(url: str, field: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise _bad_url(field, "a data URL needs a comma before its content")
+    if is_base64 := header.rstrip().lower().endswith(";base64"):
+        with suppress(ValueError):  # tidying a large video would take longer than decoding it
+            return base64.b64decode(payload, validate=True)
     try:
         data = unquote_to_bytes(payload)
-        if not header.rstrip().lower().endswith(";base64"):
+        if not is_base64:
             return data
         text = b"".join(data.split()).rstrip(b"=").translate(bytes.maketrans(b"-_", b"+/"))
         return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)

@@ -19,10 +19,9 @@ from mmhandoff.client.fields import (
     refuse_others,
     unsupported,
 )
+from mmhandoff.client.upload import Upload, digest_of
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.v1 import chat_pb2
-
-Upload = bytes | memoryview
 
 SOURCE_KEYS = ("image_url", "video_url", "image", "video", "url", "path")
 _KINDS = SOURCE_KEYS[:4]
@@ -43,6 +42,7 @@ class PartReader:
         self._local_files = local_files
         self._options = dict(options)
         self._loader = _video_loader(loader)
+        self._sources: dict[tuple[str, str], object] = {}  # by modality and uuid
 
     def read(self, entry: object, at: str) -> chat_pb2.Part:
         if isinstance(entry, str):
@@ -54,12 +54,23 @@ class PartReader:
         if kind not in _KINDS:
             message = f"{at} has type {kind!r:.50}, which is not one of text, {', '.join(_KINDS)}"
             raise unsupported(f"{at}.type", message)
-        if kind.startswith("image"):
-            source, options = _source_and_options(part, kind, _IMAGE_OPTIONS, at)
-            wire = chat_pb2.Part(image=self._file(source, at, f"{at}.{kind}"))
+        modality, field = kind.removesuffix("_url"), f"{at}.{kind}"
+        uuid = as_text(part.get("uuid", ""), f"{at}.uuid")
+        known = _IMAGE_OPTIONS if modality == "image" else (*_VIDEO_OPTIONS, "sample_fps")
+        source, options = _source_and_options(part, kind, known, at)
+        if uuid and (source is None or (isinstance(source, str) and not source)):
+            source = self._sources.get((modality, uuid))
+        elif uuid:
+            self._sources[modality, uuid] = source
+        if uuid and source is None:
+            options.pop("sample_fps", None)  # a list's times are kept with its frames
+            wire = chat_pb2.Part()
+            getattr(wire, modality).SetInParent()
+        elif modality == "image":
+            wire = chat_pb2.Part(image=self._file(source, at, field))
         else:
-            source, options = _source_and_options(part, kind, (*_VIDEO_OPTIONS, "sample_fps"), at)
-            wire = self._video(source, options, at, f"{at}.{kind}")
+            wire = self._video(source, options, at, field)
+        wire.uuid = uuid
         wire.options_json = as_json(options, at) if options else ""
         return wire
 
@@ -72,7 +83,9 @@ class PartReader:
             if part.WhichOneof("kind") in ("video", "frames")
         }
         is_list = [bool(part.frames.files) for part in videos.values()]
-        if self._loader and not (is_list and all(is_list)):
+        files = [part for part in videos.values() if part.video.WhichOneof("source")]
+        pixels = [part for part in videos.values() if part.frames.digest]
+        if self._loader and (files or pixels or not videos):  # a uuid may stand for a list
             raise _for_lists_only()
         if not any(is_list) and not isinstance(self._options.get("fps"), list | tuple):
             return self._options
@@ -127,6 +140,7 @@ class PartReader:
         if isinstance(source, media.Frames):
             frames, pixels = media.describe_frames(source, at)
             self.uploads.append(pixels)
+            frames.digest = digest_of(pixels)
             return chat_pb2.Part(frames=frames)
         return chat_pb2.Part(video=self._file(source, at, field))
 
@@ -140,7 +154,7 @@ class PartReader:
         if not isinstance(source, bytes | bytearray | memoryview):
             raise invalid(field, "must be a URL, a path, bytes or a PIL image")
         self.uploads.append(data := bytes(source))
-        return chat_pb2.MediaFile(upload_bytes=len(data))
+        return chat_pb2.MediaFile(upload_bytes=len(data), digest=digest_of(data))
 
 
 def _rates(given: object, num_videos: int) -> Sequence[object]:
@@ -157,12 +171,12 @@ def _source_and_options(
     part: dict[str, Any], kind: str, options: Sequence[str], at: str
 ) -> tuple[object, dict[str, Any]]:
     given = [key for key in (kind, "url", "path", "base64") if key in part]
-    if not given:
+    if not given and not part.get("uuid"):
         raise invalid(f"{at}.{kind}", "is missing")
     if len(given) > 1:
         raise invalid(at, f"has both {given[0]!r} and {given[1]!r}; give one of them")
-    refuse_others(part, ("type", "cache_control", *given, *options), at)
-    source = part[key := given[0]]
+    refuse_others(part, ("type", "cache_control", "uuid", *given, *options), at)
+    source = part.get(key := next(iter(given), kind))
     if key == "base64" and not as_text(source, f"{at}.{key}").lstrip().startswith("data:"):
         source = f"data:;base64,{source}"
     elif isinstance(source, Mapping):

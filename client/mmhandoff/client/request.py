@@ -19,7 +19,8 @@ from mmhandoff.client.fields import (
     refuse_others,
     unsupported,
 )
-from mmhandoff.client.parts import SOURCE_KEYS, PartReader, Upload
+from mmhandoff.client.parts import SOURCE_KEYS, PartReader
+from mmhandoff.client.upload import Upload
 from mmhandoff.core import features
 from mmhandoff.rpc.offload import LARGE
 from mmhandoff.v1 import chat_pb2

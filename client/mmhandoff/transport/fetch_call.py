@@ -1,9 +1,10 @@
-"""The reader's end of one Fetch call."""
+"""The reader's end of a call that gives rows."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -20,48 +21,22 @@ from mmhandoff.transport.interface import Block
 from mmhandoff.v1 import encoder_pb2
 
 
-class FetchCall:
-    """The rows are pinned until `close`."""
+class RowStream:
+    """The responses of Fetch or Assist, which `call` gives as bytes. `close` ends the pin."""
 
-    def __init__(
-        self,
-        channel: grpc.aio.Channel,
-        address: str,
-        request: encoder_pb2.FetchRequest,
-        timeout: float | None,
-        token: str | None,
-    ) -> None:
-        self.rows = range(request.row_start, request.row_stop)
-        self.transport = request.transport
+    def __init__(self, call: Any, address: str, rows: range) -> None:
+        self.rows = rows
         self.final_at = 0.0  # when the tower made the latest block, on this monotonic clock
         self._began = time.monotonic()
-        self._held: encoder_pb2.HeldTensor | None = None
         self._peer = f"the encoder at {address}"
-        fetch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-        fetch = channel.unary_stream("/mmhandoff.v1.EncoderService/Fetch")
-        self._call = fetch(request.SerializeToString(), timeout=timeout, metadata=outgoing(token))
+        self._call = call
 
     def close(self) -> None:
         self._call.cancel()
 
-    async def confirm(self, model: ModelIdentity, item: Item) -> encoder_pb2.HeldTensor:
-        """Read the first message, and refuse a lease that holds other rows than are claimed."""
-        if self._held is not None:
-            return self._held
-        held = (await self._read())[0].held
-        for name, claimed, found in (
-            ("content key", item.content_key.hex(), held.content_key.hex()),
-            ("dtype", item.rows.dtype, held.dtype),
-            ("shape", list(item.rows.shape), list(held.shape)),
-        ):
-            if claimed != found:
-                message = f"an item has {name} {claimed} but its lease holds {found}"
-                raise InvalidHandoffError("lease.content_mismatch", message, "items")
-        for broken in same_model(model, wire.read_identity(held.model)):
-            message = f"an item's lease holds rows of a model with another {broken.field}"
-            raise InvalidHandoffError("lease.content_mismatch", message, broken.field)
-        self._held = held
-        return held
+    async def held(self) -> encoder_pb2.HeldTensor:
+        """Reads the first message."""
+        return (await self._read())[0].held
 
     async def blocks(self) -> AsyncIterator[Block]:
         cursor = self.rows.start
@@ -98,3 +73,39 @@ class FetchCall:
         except DecodeError as error:
             message_text = f"{self._peer} sent a message that is not a FetchResponse: {error}"
             raise CorruptDataError("fetch.block_misplaced", message_text) from None
+
+
+class FetchCall(RowStream):
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        address: str,
+        request: encoder_pb2.FetchRequest,
+        timeout: float | None,
+        token: str | None,
+    ) -> None:
+        fetch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
+        fetch = channel.unary_stream("/mmhandoff.v1.EncoderService/Fetch")
+        call = fetch(request.SerializeToString(), timeout=timeout, metadata=outgoing(token))
+        super().__init__(call, address, range(request.row_start, request.row_stop))
+        self.transport = request.transport
+        self._held: encoder_pb2.HeldTensor | None = None
+
+    async def confirm(self, model: ModelIdentity, item: Item) -> encoder_pb2.HeldTensor:
+        """Read the first message, and refuse a lease that holds other rows than are claimed."""
+        if self._held is not None:
+            return self._held
+        held = await self.held()
+        for name, claimed, found in (
+            ("content key", item.content_key.hex(), held.content_key.hex()),
+            ("dtype", item.rows.dtype, held.dtype),
+            ("shape", list(item.rows.shape), list(held.shape)),
+        ):
+            if claimed != found:
+                message = f"an item has {name} {claimed} but its lease holds {found}"
+                raise InvalidHandoffError("lease.content_mismatch", message, "items")
+        for broken in same_model(model, wire.read_identity(held.model)):
+            message = f"an item's lease holds rows of a model with another {broken.field}"
+            raise InvalidHandoffError("lease.content_mismatch", message, broken.field)
+        self._held = held
+        return held

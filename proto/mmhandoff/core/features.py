@@ -17,8 +17,8 @@ OF_TEMPLATES = (
     "add_generation_prompt",
 )
 PART_OPTIONS = "part_options"
-FRAME_LIST = "frame_list"  # the encoder service's own work
-OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST)
+FRAME_LIST, UUID = "frame_list", "uuid"  # the encoder service's own work
+OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST, UUID)
 OF_ENGINES = (
     "frequency_penalty",
     "presence_penalty",
@@ -49,8 +49,15 @@ def of_chat(chat: chat_pb2.Chat) -> list[str]:
         "add_generation_prompt": chat.omit_generation_prompt,
         PART_OPTIONS: any(part.options_json for part in parts),
         FRAME_LIST: any(part.frames.files for part in parts),
+        UUID: any(map(is_uuid_alone, parts)),
     }
     return [name for name in OF_ENCODERS if used[name]]
+
+
+def is_uuid_alone(part: chat_pb2.Part) -> bool:
+    if not part.uuid or (kind := part.WhichOneof("kind")) not in ("image", "video"):
+        return False
+    return not getattr(part, kind).WhichOneof("source")
 
 
 def of_sampling(sampling: Sampling) -> list[str]:

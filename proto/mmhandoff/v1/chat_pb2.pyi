@@ -161,12 +161,18 @@ class Part(_message.Message):
     VIDEO_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
     OPTIONS_JSON_FIELD_NUMBER: _builtins.int
+    UUID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Always tokenised as characters, even where it spells a control token."""
     options_json: _builtins.str
     """A JSON object of options for this item alone, which override the chat's. Its keys are those of
     Qwen's tools, so a video's pixels are counted for each frame. Empty: none.
     Feature "part_options".
+    """
+    uuid: _builtins.str
+    """The caller's own name for this media, under the chat's salt. Empty: none. With an `image` or
+    `video` that has no source, it stands for what was last sent with it, for as long as the
+    encoder keeps that. Only this use needs the feature "uuid".
     """
     @_builtins.property
     def image(self) -> Global___MediaFile: ...
@@ -182,10 +188,11 @@ class Part(_message.Message):
         video: Global___MediaFile | None = ...,
         frames: Global___SampledFrames | None = ...,
         options_json: _builtins.str = ...,
+        uuid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "options_json", b"options_json", "text", b"text", "video", b"video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "options_json", b"options_json", "text", b"text", "uuid", b"uuid", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "video", "frames"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -201,19 +208,25 @@ class MediaFile(_message.Message):
 
     UPLOAD_BYTES_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     upload_bytes: _builtins.int
     """The size of the bytes that follow in the Encode stream."""
     url: _builtins.str
     """An http or https URL on a host that the encoder's operator allows."""
+    digest: _builtins.bytes
+    """Of an upload: its BLAKE3, 32 bytes. The encoder then asks for the bytes only if it does not
+    have them under the chat's salt, and verifies them. Empty: they are always sent.
+    """
     def __init__(
         self,
         *,
         upload_bytes: _builtins.int = ...,
         url: _builtins.str = ...,
+        digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "upload_bytes", b"upload_bytes", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "upload_bytes", b"upload_bytes", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "source", b"source", "upload_bytes", b"upload_bytes", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["upload_bytes", "url"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
@@ -239,6 +252,7 @@ class SampledFrames(_message.Message):
     TOTAL_FRAMES_FIELD_NUMBER: _builtins.int
     DURATION_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     height: _builtins.int
     width: _builtins.int
@@ -248,6 +262,8 @@ class SampledFrames(_message.Message):
     """Frames in the source. Some families need the source's length: this and `fps`, or `duration`."""
     duration: _builtins.float
     """The source's length in seconds."""
+    digest: _builtins.bytes
+    """Of the pixels, as in `MediaFile`."""
     @_builtins.property
     def indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each frame's index in the source, not decreasing."""
@@ -274,10 +290,11 @@ class SampledFrames(_message.Message):
         total_frames: _builtins.int | None = ...,
         duration: _builtins.float | None = ...,
         files: _abc.Iterable[Global___MediaFile] | None = ...,
+        digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_duration", b"_duration", "_fps", b"_fps", "_total_frames", b"_total_frames", "duration", b"duration", "fps", b"fps", "total_frames", b"total_frames"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration", b"_duration", "_fps", b"_fps", "_total_frames", b"_total_frames", "count", b"count", "duration", b"duration", "files", b"files", "fps", b"fps", "height", b"height", "indices", b"indices", "times", b"times", "total_frames", b"total_frames", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration", b"_duration", "_fps", b"_fps", "_total_frames", b"_total_frames", "count", b"count", "digest", b"digest", "duration", b"duration", "files", b"files", "fps", b"fps", "height", b"height", "indices", b"indices", "times", b"times", "total_frames", b"total_frames", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration: _TypeAlias = _typing.Literal["duration"]  # noqa: Y015
     _WhichOneofArgType__duration: _TypeAlias = _typing.Literal["_duration", b"_duration"]  # noqa: Y015

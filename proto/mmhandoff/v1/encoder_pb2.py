@@ -29,7 +29,7 @@ from mmhandoff.v1 import model_pb2 as mmhandoff_dot_v1_dot_model__pb2
 from mmhandoff.v1 import tensor_pb2 as mmhandoff_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ammhandoff/v1/encoder.proto\x12\x0cmmhandoff.v1\x1a\x17mmhandoff/v1/chat.proto\x1a\x1ammhandoff/v1/handoff.proto\x1a\x17mmhandoff/v1/info.proto\x1a\x18mmhandoff/v1/model.proto\x1a\x19mmhandoff/v1/tensor.proto\"\x1b\n\x19\x45ncoderServiceInfoRequest\"\x9a\x01\n\x1a\x45ncoderServiceInfoResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.mmhandoff.v1.ServiceInfo\x12\x12\n\nheld_bytes\x18\x02 \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bpixel_bytes\x18\x04 \x01(\x04\x12\x14\n\x0cupload_bytes\x18\x05 \x01(\x04\"t\n\rEncodeRequest\x12\"\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x12.mmhandoff.v1.ChatH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x14\n\x0creturn_early\x18\x03 \x01(\x08\x12\x11\n\tencode_id\x18\x04 \x01(\tB\x06\n\x04part\"\xc2\x01\n\x0e\x45ncodeResponse\x12&\n\x07handoff\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Handoff\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12?\n\ntimings_ms\x18\x03 \x03(\x0b\x32+.mmhandoff.v1.EncodeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"k\n\x0c\x46\x65tchRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x11\n\trow_start\x18\x02 \x01(\x04\x12\x10\n\x08row_stop\x18\x03 \x01(\x04\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x11\n\tchecksums\x18\x05 \x01(\x08\"j\n\rFetchResponse\x12(\n\x04held\x18\x01 \x01(\x0b\x32\x18.mmhandoff.v1.HeldTensorH\x00\x12\'\n\x05\x62lock\x18\x02 \x01(\x0b\x32\x16.mmhandoff.v1.RowBlockH\x00\x42\x06\n\x04part\"\xa6\x01\n\nHeldTensor\x12\x13\n\x0b\x63ontent_key\x18\x01 \x01(\x0c\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12*\n\x05model\x18\x04 \x01(\x0b\x32\x1b.mmhandoff.v1.ModelIdentity\x12)\n\tlocations\x18\x05 \x03(\x0b\x32\x16.mmhandoff.v1.Location\x12\x0e\n\x06ticket\x18\x06 \x01(\x0c\"y\n\x08RowBlock\x12\x11\n\trow_start\x18\x01 \x01(\x04\x12\x11\n\trow_count\x18\x02 \x01(\x04\x12\x15\n\x08\x63hecksum\x18\x03 \x01(\x06H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x15\n\rready_seconds\x18\x05 \x01(\x01\x42\x0b\n\t_checksum\"!\n\x0cRenewRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\"&\n\rRenewResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\"6\n\x0eReleaseRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x11\n\tencode_id\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse2\x80\x03\n\x0e\x45ncoderService\x12Y\n\x04Info\x12\'.mmhandoff.v1.EncoderServiceInfoRequest\x1a(.mmhandoff.v1.EncoderServiceInfoResponse\x12\x45\n\x06\x45ncode\x12\x1b.mmhandoff.v1.EncodeRequest\x1a\x1c.mmhandoff.v1.EncodeResponse(\x01\x12\x42\n\x05\x46\x65tch\x12\x1a.mmhandoff.v1.FetchRequest\x1a\x1b.mmhandoff.v1.FetchResponse0\x01\x12@\n\x05Renew\x12\x1a.mmhandoff.v1.RenewRequest\x1a\x1b.mmhandoff.v1.RenewResponse\x12\x46\n\x07Release\x12\x1c.mmhandoff.v1.ReleaseRequest\x1a\x1d.mmhandoff.v1.ReleaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ammhandoff/v1/encoder.proto\x12\x0cmmhandoff.v1\x1a\x17mmhandoff/v1/chat.proto\x1a\x1ammhandoff/v1/handoff.proto\x1a\x17mmhandoff/v1/info.proto\x1a\x18mmhandoff/v1/model.proto\x1a\x19mmhandoff/v1/tensor.proto\"\x1b\n\x19\x45ncoderServiceInfoRequest\"\x9a\x01\n\x1a\x45ncoderServiceInfoResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.mmhandoff.v1.ServiceInfo\x12\x12\n\nheld_bytes\x18\x02 \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bpixel_bytes\x18\x04 \x01(\x04\x12\x14\n\x0cupload_bytes\x18\x05 \x01(\x04\"\x86\x01\n\rEncodeRequest\x12\"\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x12.mmhandoff.v1.ChatH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x14\n\x0creturn_early\x18\x03 \x01(\x08\x12\x11\n\tencode_id\x18\x04 \x01(\t\x12\x10\n\x08\x65ncoders\x18\x05 \x03(\tB\x06\n\x04part\"\xc2\x01\n\x0e\x45ncodeResponse\x12&\n\x07handoff\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Handoff\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12?\n\ntimings_ms\x18\x03 \x03(\x0b\x32+.mmhandoff.v1.EncodeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"k\n\x0c\x46\x65tchRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x11\n\trow_start\x18\x02 \x01(\x04\x12\x10\n\x08row_stop\x18\x03 \x01(\x04\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x11\n\tchecksums\x18\x05 \x01(\x08\"j\n\rFetchResponse\x12(\n\x04held\x18\x01 \x01(\x0b\x32\x18.mmhandoff.v1.HeldTensorH\x00\x12\'\n\x05\x62lock\x18\x02 \x01(\x0b\x32\x16.mmhandoff.v1.RowBlockH\x00\x42\x06\n\x04part\"\xbe\x01\n\nHeldTensor\x12\x13\n\x0b\x63ontent_key\x18\x01 \x01(\x0c\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12*\n\x05model\x18\x04 \x01(\x0b\x32\x1b.mmhandoff.v1.ModelIdentity\x12)\n\tlocations\x18\x05 \x03(\x0b\x32\x16.mmhandoff.v1.Location\x12\x0e\n\x06ticket\x18\x06 \x01(\x0c\x12\x16\n\x0eretention_mask\x18\x07 \x01(\x0c\"y\n\x08RowBlock\x12\x11\n\trow_start\x18\x01 \x01(\x04\x12\x11\n\trow_count\x18\x02 \x01(\x04\x12\x15\n\x08\x63hecksum\x18\x03 \x01(\x06H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x15\n\rready_seconds\x18\x05 \x01(\x01\x42\x0b\n\t_checksum\"!\n\x0cRenewRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\"&\n\rRenewResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\"6\n\x0eReleaseRequest\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x11\n\tencode_id\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse\"W\n\rAssistRequest\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.mmhandoff.v1.AssignmentH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xb5\x01\n\nAssignment\x12 \n\x04\x63hat\x18\x01 \x01(\x0b\x32\x12.mmhandoff.v1.Chat\x12\x12\n\nmodalities\x18\x02 \x03(\t\x12*\n\x05model\x18\x03 \x01(\x0b\x32\x1b.mmhandoff.v1.ModelIdentity\x12\x10\n\x08plan_key\x18\x04 \x01(\x0c\x12!\n\x05steps\x18\x05 \x01(\x0b\x32\x12.mmhandoff.v1.Span\x12\x10\n\x08\x65ncoders\x18\x06 \x03(\t2\xc8\x03\n\x0e\x45ncoderService\x12Y\n\x04Info\x12\'.mmhandoff.v1.EncoderServiceInfoRequest\x1a(.mmhandoff.v1.EncoderServiceInfoResponse\x12\x45\n\x06\x45ncode\x12\x1b.mmhandoff.v1.EncodeRequest\x1a\x1c.mmhandoff.v1.EncodeResponse(\x01\x12\x42\n\x05\x46\x65tch\x12\x1a.mmhandoff.v1.FetchRequest\x1a\x1b.mmhandoff.v1.FetchResponse0\x01\x12@\n\x05Renew\x12\x1a.mmhandoff.v1.RenewRequest\x1a\x1b.mmhandoff.v1.RenewResponse\x12\x46\n\x07Release\x12\x1c.mmhandoff.v1.ReleaseRequest\x1a\x1d.mmhandoff.v1.ReleaseResponse\x12\x46\n\x06\x41ssist\x12\x1b.mmhandoff.v1.AssistRequest\x1a\x1b.mmhandoff.v1.FetchResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,28 +42,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODERSERVICEINFOREQUEST']._serialized_end=202
   _globals['_ENCODERSERVICEINFORESPONSE']._serialized_start=205
   _globals['_ENCODERSERVICEINFORESPONSE']._serialized_end=359
-  _globals['_ENCODEREQUEST']._serialized_start=361
-  _globals['_ENCODEREQUEST']._serialized_end=477
-  _globals['_ENCODERESPONSE']._serialized_start=480
-  _globals['_ENCODERESPONSE']._serialized_end=674
-  _globals['_ENCODERESPONSE_TIMINGSMSENTRY']._serialized_start=626
-  _globals['_ENCODERESPONSE_TIMINGSMSENTRY']._serialized_end=674
-  _globals['_FETCHREQUEST']._serialized_start=676
-  _globals['_FETCHREQUEST']._serialized_end=783
-  _globals['_FETCHRESPONSE']._serialized_start=785
-  _globals['_FETCHRESPONSE']._serialized_end=891
-  _globals['_HELDTENSOR']._serialized_start=894
-  _globals['_HELDTENSOR']._serialized_end=1060
-  _globals['_ROWBLOCK']._serialized_start=1062
-  _globals['_ROWBLOCK']._serialized_end=1183
-  _globals['_RENEWREQUEST']._serialized_start=1185
-  _globals['_RENEWREQUEST']._serialized_end=1218
-  _globals['_RENEWRESPONSE']._serialized_start=1220
-  _globals['_RENEWRESPONSE']._serialized_end=1258
-  _globals['_RELEASEREQUEST']._serialized_start=1260
-  _globals['_RELEASEREQUEST']._serialized_end=1314
-  _globals['_RELEASERESPONSE']._serialized_start=1316
-  _globals['_RELEASERESPONSE']._serialized_end=1333
-  _globals['_ENCODERSERVICE']._serialized_start=1336
-  _globals['_ENCODERSERVICE']._serialized_end=1720
+  _globals['_ENCODEREQUEST']._serialized_start=362
+  _globals['_ENCODEREQUEST']._serialized_end=496
+  _globals['_ENCODERESPONSE']._serialized_start=499
+  _globals['_ENCODERESPONSE']._serialized_end=693
+  _globals['_ENCODERESPONSE_TIMINGSMSENTRY']._serialized_start=645
+  _globals['_ENCODERESPONSE_TIMINGSMSENTRY']._serialized_end=693
+  _globals['_FETCHREQUEST']._serialized_start=695
+  _globals['_FETCHREQUEST']._serialized_end=802
+  _globals['_FETCHRESPONSE']._serialized_start=804
+  _globals['_FETCHRESPONSE']._serialized_end=910
+  _globals['_HELDTENSOR']._serialized_start=913
+  _globals['_HELDTENSOR']._serialized_end=1103
+  _globals['_ROWBLOCK']._serialized_start=1105
+  _globals['_ROWBLOCK']._serialized_end=1226
+  _globals['_RENEWREQUEST']._serialized_start=1228
+  _globals['_RENEWREQUEST']._serialized_end=1261
+  _globals['_RENEWRESPONSE']._serialized_start=1263
+  _globals['_RENEWRESPONSE']._serialized_end=1301
+  _globals['_RELEASEREQUEST']._serialized_start=1303
+  _globals['_RELEASEREQUEST']._serialized_end=1357
+  _globals['_RELEASERESPONSE']._serialized_start=1359
+  _globals['_RELEASERESPONSE']._serialized_end=1376
+  _globals['_ASSISTREQUEST']._serialized_start=1378
+  _globals['_ASSISTREQUEST']._serialized_end=1465
+  _globals['_ASSIGNMENT']._serialized_start=1468
+  _globals['_ASSIGNMENT']._serialized_end=1649
+  _globals['_ENCODERSERVICE']._serialized_start=1652
+  _globals['_ENCODERSERVICE']._serialized_end=2108
 # @@protoc_insertion_point(module_scope)

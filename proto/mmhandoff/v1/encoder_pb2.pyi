@@ -82,6 +82,7 @@ class EncodeRequest(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     RETURN_EARLY_FIELD_NUMBER: _builtins.int
     ENCODE_ID_FIELD_NUMBER: _builtins.int
+    ENCODERS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """Every later message: the next bytes of the uploads, which are laid end to end in prompt
     order and may be cut anywhere. 1 MiB is a good size.
@@ -98,6 +99,12 @@ class EncodeRequest(_message.Message):
     def chat(self) -> _chat_pb2.Chat:
         """The first message, and only that."""
 
+    @_builtins.property
+    def encoders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """On the first message: the encoders that may share the work, as the caller reaches them, with
+        this one first. It calls only those that its operator allows. Empty: it works alone.
+        """
+
     def __init__(
         self,
         *,
@@ -105,10 +112,11 @@ class EncodeRequest(_message.Message):
         data: _builtins.bytes = ...,
         return_early: _builtins.bool = ...,
         encode_id: _builtins.str = ...,
+        encoders: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "data", b"data", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "data", b"data", "encode_id", b"encode_id", "part", b"part", "return_early", b"return_early"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "data", b"data", "encode_id", b"encode_id", "encoders", b"encoders", "part", b"part", "return_early", b"return_early"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["chat", "data"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
@@ -244,10 +252,13 @@ class HeldTensor(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     LOCATIONS_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    RETENTION_MASK_FIELD_NUMBER: _builtins.int
     content_key: _builtins.bytes
     dtype: _builtins.str
     ticket: _builtins.bytes
     """For the bulk socket: good for one connection, while this call is open."""
+    retention_mask: _builtins.bytes
+    """From Assist, for a whole video that was pruned: as in `Item`. Otherwise empty."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -265,10 +276,11 @@ class HeldTensor(_message.Message):
         model: _model_pb2.ModelIdentity | None = ...,
         locations: _abc.Iterable[_tensor_pb2.Location] | None = ...,
         ticket: _builtins.bytes = ...,
+        retention_mask: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_key", b"content_key", "dtype", b"dtype", "locations", b"locations", "model", b"model", "shape", b"shape", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_key", b"content_key", "dtype", b"dtype", "locations", b"locations", "model", b"model", "retention_mask", b"retention_mask", "shape", b"shape", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,3 +407,81 @@ class ReleaseResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReleaseResponse: _TypeAlias = ReleaseResponse  # noqa: Y015
+
+@_typing.final
+class AssistRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ASSIGNMENT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """As in `EncodeRequest`."""
+    @_builtins.property
+    def assignment(self) -> Global___Assignment:
+        """The first message, and only that."""
+
+    def __init__(
+        self,
+        *,
+        assignment: Global___Assignment | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "data", b"data", "part", b"part"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "data", b"data", "part", b"part"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["assignment", "data"]  # noqa: Y015
+    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+
+Global___AssistRequest: _TypeAlias = AssistRequest  # noqa: Y015
+
+@_typing.final
+class Assignment(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHAT_FIELD_NUMBER: _builtins.int
+    MODALITIES_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    PLAN_KEY_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    ENCODERS_FIELD_NUMBER: _builtins.int
+    plan_key: _builtins.bytes
+    """A digest of the item's content key, grid, times and text. Any other plan is refused."""
+    @_builtins.property
+    def chat(self) -> _chat_pb2.Chat:
+        """One media part, with the options, pruning rate and salt of the request that it is from."""
+
+    @_builtins.property
+    def modalities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of all that request's items, since an option can mean less for a video beside an image."""
+
+    @_builtins.property
+    def model(self) -> _model_pb2.ModelIdentity:
+        """The caller's own. Any other model refuses before the upload."""
+
+    @_builtins.property
+    def steps(self) -> _handoff_pb2.Span:
+        """The steps of the grid to make, which are neither pruned nor cached. Absent: the whole item."""
+
+    @_builtins.property
+    def encoders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `EncodeRequest`. Only a whole item is shared further, and only by stretches."""
+
+    def __init__(
+        self,
+        *,
+        chat: _chat_pb2.Chat | None = ...,
+        modalities: _abc.Iterable[_builtins.str] | None = ...,
+        model: _model_pb2.ModelIdentity | None = ...,
+        plan_key: _builtins.bytes = ...,
+        steps: _handoff_pb2.Span | None = ...,
+        encoders: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "model", b"model", "steps", b"steps"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "encoders", b"encoders", "modalities", b"modalities", "model", b"model", "plan_key", b"plan_key", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Assignment: _TypeAlias = Assignment  # noqa: Y015

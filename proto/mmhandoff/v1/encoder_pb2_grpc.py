@@ -60,6 +60,11 @@ class EncoderServiceStub(object):
                 request_serializer=mmhandoff_dot_v1_dot_encoder__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=mmhandoff_dot_v1_dot_encoder__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.Assist = channel.stream_stream(
+                '/mmhandoff.v1.EncoderService/Assist',
+                request_serializer=mmhandoff_dot_v1_dot_encoder__pb2.AssistRequest.SerializeToString,
+                response_deserializer=mmhandoff_dot_v1_dot_encoder__pb2.FetchResponse.FromString,
+                _registered_method=True)
 
 
 class EncoderServiceServicer(object):
@@ -76,6 +81,8 @@ class EncoderServiceServicer(object):
         """On success every item's rows can be fetched until its lease ends. On failure nothing is held.
         Once it has accepted the first message, the encoder sends its response headers, with
         "mmhandoff-upload: go". A caller that waits for them never uploads what would be refused.
+        If it has some uploads already, "mmhandoff-wanted-bin" has a bit for each, lowest first, and
+        only those that are set are sent. If it has them all, it sends neither header.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +91,7 @@ class EncoderServiceServicer(object):
     def Fetch(self, request, context):
         """An open call is the reader's pin: the rows outlive Release and expiry until it ends.
         A fetch consumes nothing, so it can be repeated, or resumed from any row.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,6 +106,16 @@ class EncoderServiceServicer(object):
 
     def Release(self, request, context):
         """Ends leases. One that has already ended is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Assist(self, request_iterator, context):
+        """Between encoders: make one item, or a stretch of a video, for the encoder that leads a request.
+        Uploads go as in Encode, and rows as in Fetch by "grpc". Nothing is held once the call ends.
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,6 +148,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=mmhandoff_dot_v1_dot_encoder__pb2.ReleaseRequest.FromString,
                     response_serializer=mmhandoff_dot_v1_dot_encoder__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Assist': grpc.stream_stream_rpc_method_handler(
+                    servicer.Assist,
+                    request_deserializer=mmhandoff_dot_v1_dot_encoder__pb2.AssistRequest.FromString,
+                    response_serializer=mmhandoff_dot_v1_dot_encoder__pb2.FetchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -268,6 +291,33 @@ class EncoderService(object):
             '/mmhandoff.v1.EncoderService/Release',
             mmhandoff_dot_v1_dot_encoder__pb2.ReleaseRequest.SerializeToString,
             mmhandoff_dot_v1_dot_encoder__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Assist(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mmhandoff.v1.EncoderService/Assist',
+            mmhandoff_dot_v1_dot_encoder__pb2.AssistRequest.SerializeToString,
+            mmhandoff_dot_v1_dot_encoder__pb2.FetchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,15 +38,24 @@ class EncoderServiceStub:
     """On success every item's rows can be fetched until its lease ends. On failure nothing is held.
     Once it has accepted the first message, the encoder sends its response headers, with
     "mmhandoff-upload: go". A caller that waits for them never uploads what would be refused.
+    If it has some uploads already, "mmhandoff-wanted-bin" has a bit for each, lowest first, and
+    only those that are set are sent. If it has them all, it sends neither header.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_encoder_pb2.FetchRequest, _encoder_pb2.FetchResponse]
     """An open call is the reader's pin: the rows outlive Release and expiry until it ends.
     A fetch consumes nothing, so it can be repeated, or resumed from any row.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     Renew: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.RenewRequest, _encoder_pb2.RenewResponse]
     """Restarts the clock of every lease named, or of none if one has ended."""
     Release: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.ReleaseRequest, _encoder_pb2.ReleaseResponse]
     """Ends leases. One that has already ended is no error."""
+    Assist: _grpc.StreamStreamMultiCallable[_encoder_pb2.AssistRequest, _encoder_pb2.FetchResponse]
+    """Between encoders: make one item, or a stretch of a video, for the encoder that leads a request.
+    Uploads go as in Encode, and rows as in Fetch by "grpc". Nothing is held once the call ends.
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
 
 @_typing.type_check_only
 class EncoderServiceAsyncStub(EncoderServiceStub):
@@ -58,15 +67,24 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """On success every item's rows can be fetched until its lease ends. On failure nothing is held.
     Once it has accepted the first message, the encoder sends its response headers, with
     "mmhandoff-upload: go". A caller that waits for them never uploads what would be refused.
+    If it has some uploads already, "mmhandoff-wanted-bin" has a bit for each, lowest first, and
+    only those that are set are sent. If it has them all, it sends neither header.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_encoder_pb2.FetchRequest, _encoder_pb2.FetchResponse]  # type: ignore[assignment]
     """An open call is the reader's pin: the rows outlive Release and expiry until it ends.
     A fetch consumes nothing, so it can be repeated, or resumed from any row.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     Renew: _aio.UnaryUnaryMultiCallable[_encoder_pb2.RenewRequest, _encoder_pb2.RenewResponse]  # type: ignore[assignment]
     """Restarts the clock of every lease named, or of none if one has ended."""
     Release: _aio.UnaryUnaryMultiCallable[_encoder_pb2.ReleaseRequest, _encoder_pb2.ReleaseResponse]  # type: ignore[assignment]
     """Ends leases. One that has already ended is no error."""
+    Assist: _aio.StreamStreamMultiCallable[_encoder_pb2.AssistRequest, _encoder_pb2.FetchResponse]  # type: ignore[assignment]
+    """Between encoders: make one item, or a stretch of a video, for the encoder that leads a request.
+    Uploads go as in Encode, and rows as in Fetch by "grpc". Nothing is held once the call ends.
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     """Decodes media, lays out the prompt, runs the vision tower and holds the rows."""
@@ -87,6 +105,8 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         """On success every item's rows can be fetched until its lease ends. On failure nothing is held.
         Once it has accepted the first message, the encoder sends its response headers, with
         "mmhandoff-upload: go". A caller that waits for them never uploads what would be refused.
+        If it has some uploads already, "mmhandoff-wanted-bin" has a bit for each, lowest first, and
+        only those that are set are sent. If it has them all, it sends neither header.
         """
 
     @_abc_1.abstractmethod
@@ -97,6 +117,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.FetchResponse], _abc.AsyncIterator[_encoder_pb2.FetchResponse]]:
         """An open call is the reader's pin: the rows outlive Release and expiry until it ends.
         A fetch consumes nothing, so it can be repeated, or resumed from any row.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 
     @_abc_1.abstractmethod
@@ -114,5 +135,17 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.ReleaseResponse, _abc.Awaitable[_encoder_pb2.ReleaseResponse]]:
         """Ends leases. One that has already ended is no error."""
+
+    @_abc_1.abstractmethod
+    def Assist(
+        self,
+        request_iterator: _MaybeAsyncIterator[_encoder_pb2.AssistRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.FetchResponse], _abc.AsyncIterator[_encoder_pb2.FetchResponse]]:
+        """Between encoders: make one item, or a stretch of a video, for the encoder that leads a request.
+        Uploads go as in Encode, and rows as in Fetch by "grpc". Nothing is held once the call ends.
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

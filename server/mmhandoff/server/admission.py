@@ -37,7 +37,7 @@ class Admission:
     def admit(self, is_typical: bool = True, num_answers: int = 1) -> Iterator[None]:
         """Each answer of a request has its own keys and values, so it counts as a request."""
         try:
-            self._refuse_if_full(num_answers)
+            self.refuse_if_full(num_answers)
             began = time.monotonic()
             self.in_progress += num_answers
             try:
@@ -53,7 +53,7 @@ class Admission:
             seconds = time.monotonic() - began
             self._usual_seconds += _WEIGHT_OF_LATEST * (seconds - self._usual_seconds)
 
-    def _refuse_if_full(self, num_answers: int) -> None:
+    def refuse_if_full(self, num_answers: int = 1) -> None:
         if self.is_draining:
             raise UnavailableError("service.draining", "the service is stopping; use another")
         if num_answers > max(self._max_requests, 1):  # waiting would not help

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -30,7 +30,6 @@ from mmhandoff.core.errors import (
     MMHandoffError,
     UnauthenticatedError,
 )
-from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.rpc.credentials import admits
 from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
 from mmhandoff.rpc.offload import off_loop
@@ -76,6 +75,29 @@ class Handler(grpc.GenericRpcHandler):
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         served, refused = self._methods.get(handler_call_details.method, (None, None))
         return served if _is_admitted(handler_call_details, self._tokens) else refused
+
+
+class RequestStream:
+    """A call whose first message may be followed by uploads."""
+
+    def __init__(self, first: Any, context: Context) -> None:
+        self.first = first  # empty if none came
+        self._context = context
+
+    @property
+    def token(self) -> str | None:
+        shown = dict(self._context.invocation_metadata() or ()).get(AUTHORIZATION)
+        return shown.partition(" ")[2] if isinstance(shown, str) else None
+
+    async def accept(self, headers: Sequence[tuple[str, str | bytes]]) -> None:
+        await self._context.send_initial_metadata(tuple(headers))
+
+    async def data(self) -> bytes | None:
+        """That of the next message, until the caller has closed its side."""
+        if not isinstance(message := await self._context.read(), bytes):
+            return None
+        parsed: Any = _parse(type(self.first), message)
+        return cast(bytes, parsed.data)
 
 
 class OpenHandler(grpc.GenericRpcHandler):
@@ -165,27 +187,19 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
         request_bytes.set(len(data))
         return await off_loop(len(data), parse, data)
 
-    async def requests(context: Context) -> AsyncIterator[Message]:
-        if (first := await _next_message(context, _UNSENT_SECONDS)) is None:
-            return
-        yield parse(first)
-        # To ask for a second message is to accept the first.
-        await context.send_initial_metadata((UPLOAD_HEADER,))
-        while isinstance(data := await context.read(), bytes):
-            yield parse(data)
+    async def requests(context: Context) -> RequestStream:
+        return RequestStream(parse(await _next_message(context, _UNSENT_SECONDS) or b""), context)
+
+    request = requests if method.client_streaming else only_request
 
     async def unary(_: object, context: Context) -> bytes:
         async with observer(context):
-            return _serialised(await call(await only_request(context)))
-
-    async def uploading(_: object, context: Context) -> bytes:
-        async with observer(context):
-            return _serialised(await call(requests(context)))
+            return _serialised(await call(await request(context)))
 
     async def streaming(_: object, context: Context) -> None:
         # A reader pins all of its items at once, and takes each only when its engine has room.
         seconds = None if method.name == "Fetch" else _UNREAD_SECONDS
-        async with observer(context), aclosing(call(await only_request(context))) as responses:
+        async with observer(context), aclosing(call(await request(context))) as responses:
             with Patience("rpc.reader_stalled", "the caller took no message", seconds) as patience:
                 patience.pause()
                 async for response in responses:
@@ -195,7 +209,7 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
 
     if method.server_streaming:
         return grpc.stream_stream_rpc_method_handler(streaming)
-    return grpc.stream_unary_rpc_method_handler(uploading if method.client_streaming else unary)
+    return grpc.stream_unary_rpc_method_handler(unary)
 
 
 def _parse(kind: type[Message], data: bytes) -> Message:
@@ -237,7 +251,7 @@ async def observed(
             try:
                 yield
             except asyncio.CancelledError:
-                if method != "Fetch":  # which is how a reader gives up its pin
+                if method not in ("Fetch", "Assist"):  # which is how a reader ends these
                     is_late = (left := context.time_remaining()) is not None and left < 0.01
                     facts["code"] = "DEADLINE_EXCEEDED" if is_late else "CANCELLED"
                 raise

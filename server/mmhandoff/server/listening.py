@@ -65,6 +65,7 @@ def try_settings(settings: ServiceSettings) -> None:
     if isinstance(settings, EncoderSettings):
         _try_advertised(settings.advertise or settings.listen)
         others.append(settings.bulk_listen)
+        encoder_channels(settings.intake)
     elif isinstance(settings, PrefillSettings):
         encoder_channels(settings.intake)
         read_tokens(settings.encoder_token_file)

@@ -31,7 +31,9 @@ class ServiceSettings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
+    tls_ca: Path | None = None
     token_file: Path | None = None
+    allow_encoder: tuple[str, ...] = ()
     keepalive_seconds: float = KEEPALIVE_SECONDS
     drain_seconds: float = 25.0
     metrics_listen: str | None = None
@@ -54,6 +56,15 @@ class EncoderSettings(ServiceSettings):
     max_pixel_bytes: int = 2 << 30
     max_upload_bytes: int = 8 << 30
 
+    @property
+    def intake(self) -> IntakeSettings:
+        """As far as it is needed to call other encoders."""
+        files = {name: getattr(self, name) for name in ("tls_ca", "tls_cert", "tls_key")}
+        paths: dict[str, Any] = {name: path and str(path) for name, path in files.items()}
+        return IntakeSettings(
+            allow_encoder=self.allow_encoder, keepalive_seconds=self.keepalive_seconds, **paths
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillSettings(ServiceSettings):
@@ -62,9 +73,7 @@ class PrefillSettings(ServiceSettings):
     prefix_cache_bytes: int = 1 << 30
     transport: Literal["auto", "cuda_ipc", "shared_memory", "nixl", "bulk_socket", "grpc"] = "auto"
     shm_checksums: bool = False
-    tls_ca: Path | None = None
     encoder_token_file: Path | None = None
-    allow_encoder: tuple[str, ...] = ()
     compatible_digest: tuple[str, ...] = ()
 
     @property

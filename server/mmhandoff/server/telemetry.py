@@ -36,6 +36,8 @@ class Metrics:
         self.refusals = self._counter("refusals", "Failed calls, by their first rule.", "rule")
         self.row_bytes = self._counter("row_bytes", "Rows sent or received.", "transport")
         self.items = self._counter("items", "Items asked of the encoder.", "cache")
+        self.file_bytes = self._counter("file_bytes", "Media, by where it came from.", "source")
+        self.assists = self._counter("assists", "Items and stretches asked of peers.", "outcome")
         self.tokens = self._counter("tokens", "Tokens of finished answers.", "kind")
         self.queue_depth = Gauge(
             "mmhandoff_queue_depth", "Work that has not ended.", ["queue"], registry=self.registry

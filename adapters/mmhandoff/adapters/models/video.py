@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,8 @@ from mmhandoff.media import Picks, Sampler, VideoInfo, decode_video, plan_video
 class PlannedVideo:
     """A `SampledVideo` whose frames are still to come."""
 
-    frames: Callable[[], Generator[Array | None, None, None]]  # None is a pause
+    # Those from one place in `times` up to another. None is a pause.
+    frames: Callable[[int, int], Generator[Array | None, None, None]]
     size: tuple[int, int]  # height, width
     decoder_bytes: int
     times: tuple[float, ...]
@@ -61,7 +62,7 @@ def plan(
     if isinstance(content, SampledVideo):
         check_sampled(content, options, family)
         return PlannedVideo(
-            frames=lambda: (step for frame in content.frames for step in (frame, None)),
+            frames=lambda start, stop: with_pauses(content.frames[start:stop]),
             size=content.frames.shape[1:3],
             decoder_bytes=content.frames[0].nbytes,
             times=content.times,
@@ -80,6 +81,10 @@ def plan(
         indices=clip.indices,
         **_length(clip.source),
     )
+
+
+def with_pauses(frames: Iterable[Array]) -> Generator[Array | None, None, None]:
+    return (step for frame in frames for step in (frame, None))
 
 
 def _length(source: VideoInfo) -> dict[str, Any]:

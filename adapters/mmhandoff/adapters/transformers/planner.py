@@ -6,7 +6,7 @@ import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -85,9 +85,9 @@ class Planner:
         if exact:
             yield prod(size) * _DECODING
             size = decode_image(listed.files[0], self._limits).shape[:2]
-        frames = frame_list.frames(listed.files, self._limits)
+        frames = partial(frame_list.frames, listed.files, self._limits)
         clip = video.PlannedVideo(
-            frames=lambda: (step for frame in frames for step in (frame, None)),
+            frames=lambda start, stop: video.with_pauses(frames(start, stop)),
             size=size,
             decoder_bytes=prod(size) * _DECODING,
             **listed.timing,
@@ -114,13 +114,15 @@ class Planner:
             text = self._processor.replace_video_token(
                 {"video_grid_thw": shape, "video_metadata": [metadata]}, video_idx=0
             )
-        return self._plan(
+        pieces_of = partial(self._video_pieces, clip, steps, grid)
+        plan = self._plan(
             Expansion(modality="video", text=text, grid=grid, **timing),
-            self._video_pieces(clip, steps, grid),
+            pieces_of(range(grid.t)),
             steps,
             clip.size,
             source_bytes=clip.decoder_bytes,
         )
+        return replace(plan, pieces_of=pieces_of, steps_per_piece=self._steps_per_piece(grid))
 
     def _plan(
         self, expansion: Expansion, pieces: Pieces, steps: Processing, size: Size, source_bytes: int
@@ -156,11 +158,14 @@ class Planner:
             yield _take_piece("image", size, steps, tiles, count, replace(grid, t=count))
             count = min(count, len(tiles))
 
-    def _video_pieces(self, clip: video.PlannedVideo, steps: Processing, grid: Grid) -> Pieces:
+    def _video_pieces(
+        self, clip: video.PlannedVideo, steps: Processing, grid: Grid, stretch: range
+    ) -> Pieces:
         per_piece, group = self._steps_per_piece(grid), steps.frames_per_step
         resized: list[torch.Tensor] = []
-        due = len(clip.times)
-        with closing(clip.frames()) as frames:
+        start, stop = stretch.start * group, min(stretch.stop * group, len(clip.times))
+        due = stop - start
+        with closing(clip.frames(start, stop)) as frames:
             for frame in frames:
                 if frame is None:
                     yield None
@@ -176,7 +181,7 @@ class Planner:
                     whole = replace(grid, t=per_piece)
                     yield _take_piece("video", clip.size, steps, resized, len(resized), whole)
         if due:
-            raise MispredictedError(f"{len(clip.times) - due} frames came, not {len(clip.times)}")
+            raise MispredictedError(f"{stop - start - due} frames came, not {stop - start}")
         resized += resized[-1:] * (-len(resized) % group)
         rest = replace(grid, t=len(resized) // group)
         yield _take_piece("video", clip.size, steps, resized, len(resized), rest)

@@ -24,8 +24,11 @@ from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.failures import detached, is_misprediction, mispredicted
+from mmhandoff.server.encoder.fleet import Errand
+from mmhandoff.server.encoder.request import invalid
 from mmhandoff.server.encoder.rows import check_rows, store_rows
-from mmhandoff.server.encoder.scheduler import PIECES_PER_JOB, Job, Scheduler
+from mmhandoff.server.encoder.scheduler import Job, Scheduler
+from mmhandoff.server.encoder.stretches import Stretches
 from mmhandoff.server.encoder.whole_items import WholeItems
 from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport.arena import Arena, Slot
@@ -56,6 +59,8 @@ class Source:
     media: Media | FrameList
     options: Options
     pruning_rate: float
+    errand: Errand
+    stretch_of: tuple[bytes, range] | None = None  # for a peer: the item's key, and these steps
 
 
 class State(IntEnum):
@@ -63,7 +68,7 @@ class State(IntEnum):
 
     PLANNING = auto()
     PLANNED = auto()  # its expansion and size are known, and it waits for a slot
-    ENCODING = auto()  # its slot's location is final, and it has a job
+    ENCODING = auto()  # its slot's location is final, and it has a job unless it is borrowed
     WHOLE = auto()
 
 
@@ -73,9 +78,13 @@ class EncodedItem:
     def __init__(self, source: Source, context: EncoderContext) -> None:
         self.key = source.key
         self._is_exact = source.key in context.mispredicted
+        key = source.stretch_of[0] if source.stretch_of else source.key
+        self._steps = source.stretch_of[1] if source.stretch_of else None
         # An engine may have cached the first rows of the plan that proved wrong.
-        self.content_key = digest(["exact"], source.key) if self._is_exact else source.key
-        self.pruning_rate = source.pruning_rate
+        self.content_key = digest(["exact"], key) if self._is_exact else key
+        self.pruning_rate = 0.0 if source.stretch_of else source.pruning_rate
+        # A batch changes the last bits of a row, and those decide ties in pruning.
+        self.runs_alone = bool(source.pruning_rate)
         self.state = State.PLANNING
         self.error: MMHandoffError | None = None
         self.expansion: Expansion
@@ -87,6 +96,7 @@ class EncodedItem:
         self.num_holders = 0  # requests, leases and pins
         self.num_waiters = 0  # requests that have let go of it while they wait for room
         self.has_passed_rules = False
+        self.is_borrowed = False  # its home is being asked for it
         self.is_being_sent = False  # if so, copy on one thread, so that the sender keeps a core
         self._context = context
         self._num_ready = 0
@@ -102,6 +112,16 @@ class EncodedItem:
     @property
     def rows(self) -> Array:
         return self.reserved.array(self.handle)
+
+    @property
+    def num_kept(self) -> int:
+        return pruning.num_kept(self.unpruned.shape[0], self.expansion.grid.t, self.pruning_rate)
+
+    @property
+    def plan_key(self) -> bytes:
+        """Encoders that agree on this make the same rows for the same layout."""
+        grid = self.expansion.grid
+        return digest(vars(self.expansion) | {"grid": [grid.t, grid.h, grid.w]}, self.content_key)
 
     def start(self, slot: Slot) -> None:
         self.slot = slot
@@ -126,15 +146,27 @@ class EncodedItem:
             yield range(rows.start, stop)
             rows = range(stop, rows.stop)
 
-    async def _make(self, source: list[Source]) -> None:
+    def accept(self, rows: Array, first_row: int) -> None:
+        if not self._context.whole_items:  # whose blocks have been through `_store_block`
+            check_rows(rows, first_row)
+            self._mirror(rows, first_row)
+
+    def publish(self, num_rows: int) -> None:
+        if not self.pruning_rate:
+            self._num_ready = num_rows
+            self._announce()
+
+    async def _make(self, sources: list[Source]) -> None:
         queue = self._context.metrics.queue_depth.labels
+        # Peers would have to decode all of a file that has misled its plan.
+        errand = None if self._is_exact else sources[0].errand
         try:
             with ExitStack() as held:
                 with queue("media").track_inprogress():
-                    plan = await self._plan(source.pop(), held)
+                    plan = await self._plan(sources.pop(), held)
                 await self._place(plan)
                 with queue("tower").track_inprogress():
-                    await self._encode(plan)
+                    await self._encode(plan, errand)
         except asyncio.CancelledError:
             pass  # by `discard`. A cancelled task would keep its traceback, and so the file.
         except Exception as error:
@@ -155,7 +187,11 @@ class EncodedItem:
 
     async def _place(self, plan: Plan) -> None:
         grid, model = plan.expansion.grid, self._context.backend.model
-        num_rows = grid.t * grid.cells_per_step(model.format.spatial_merge_size)
+        if (steps := self._steps) is not None and not _is_stretch(steps, plan):
+            raise invalid("steps", f"are {steps}, which are not whole pieces of {grid.t} steps")
+        num_rows = len(steps or range(grid.t)) * grid.cells_per_step(
+            model.format.spatial_merge_size
+        )
         self.expansion = plan.expansion
         self.handle = self.unpruned = TensorHandle(model.dtype, (num_rows, model.row_width))
         self._enter(State.PLANNED)
@@ -165,38 +201,40 @@ class EncodedItem:
             raise mispredicted()
         await self._context.arena.open(self.reserved)
 
-    async def _encode(self, plan: Plan) -> None:
+    async def _encode(self, plan: Plan, errand: Errand | None) -> None:
         watch = Stopwatch()  # an Encode that returns early does not see this time
-        rows = self.rows
-        self.job = Job(
-            plan.pieces,
-            plan.decoder_bytes + plan.piece_bytes * min(plan.num_pieces, PIECES_PER_JOB),
-            plan.num_pieces,
-            rows.reshape(plan.expansion.grid.t, -1, rows.shape[1]),
-            self._accept,
-            # A batch changes the last bits of a row, and those decide ties in pruning.
-            runs_alone=bool(self.pruning_rate),
-            is_brief=plan.expansion.modality == "image" or plan.num_pieces == 1,
-        )
-        self._enter(State.ENCODING)
-        await self._context.scheduler.outcome(self.job)
-        if self.pruning_rate:
-            self.mask = await run_to_end(lambda: self._prune(rows))
-            self.handle = replace(self.handle, shape=(int(self.mask.sum()), rows.shape[1]))
-            self._context.arena.shrink(self.reserved, self.handle.num_bytes)
+        rows, context = self.rows, self._context
+        steps = self._steps or range(plan.expansion.grid.t)
+        stretches = Stretches(plan, steps, self, context.scheduler, errand)
+        # A peer's rows reach a twin only at the end, and a pruned item has none to read till then.
+        early = not context.arena.twin and not self.pruning_rate
+        home = errand.home() if errand else None
+        if not (home and await self._borrow(stretches, home, early)):
+            self.job = stretches.divide()
+            if home:  # its requests have already submitted their jobs
+                context.scheduler.submit([self.job])
+            self._enter(State.ENCODING)
+            await stretches.make(self.job, early)
+            if self.pruning_rate:
+                self.mask = await run_to_end(lambda: self._prune(rows))
+        if self.mask is not None:
+            self.handle = replace(self.handle, shape=(self.num_kept, rows.shape[1]))
+        if (twin := context.arena.twin) and (self.pruning_rate or stretches.is_shared):
+            await run_to_end(lambda: twin.write(self.reserved, 0, self.rows))
+        context.arena.shrink(self.reserved, self.handle.num_bytes)
         watch.lap("tower")
-        self._context.metrics.observe(watch.timings_ms)
+        context.metrics.observe(watch.timings_ms)
         self._num_ready, self.state = self.handle.shape[0], State.WHOLE
 
-    def _accept(self, first_step: int, rows: Array) -> None:
-        num_rows = self.unpruned.shape[0]
-        first_row = first_step * num_rows // self.expansion.grid.t
-        if not self._context.whole_items:  # whose blocks have been through `_store_block`
-            check_rows(rows, first_row)
-            self._mirror(rows, first_row)
-        # The last rows are withheld until the whole file is known to agree with its plan.
-        if (stop := first_row + len(rows)) < num_rows and not self.pruning_rate:
-            self.task.get_loop().call_soon_threadsafe(self._publish, stop)
+    async def _borrow(self, stretches: Stretches, home: str, early: bool) -> bool:
+        self.is_borrowed = True
+        self._enter(State.ENCODING)
+        packed = await stretches.borrow(home, self.num_kept, early)
+        self.is_borrowed = False
+        if packed is not None and self.pruning_rate:
+            self.mask = pruning.unpack(packed, self.unpruned.shape[0], self.num_kept)
+            return self.mask is not None
+        return packed is not None
 
     def _store_block(self, block: Array, first_row: int) -> None:
         place = self.rows[first_row : first_row + len(block)]
@@ -211,8 +249,6 @@ class EncodedItem:
         mask = pruning.retention_mask(rows, self.expansion.grid.t, self.pruning_rate)
         for target, source in enumerate(mask.nonzero()[0]):  # in place, to stay within the budget
             rows[target] = rows[source]
-        if twin := self._context.arena.twin:
-            twin.write(self.reserved, 0, rows[: mask.sum()])
         return mask
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -225,10 +261,6 @@ class EncodedItem:
         self.state = state
         self._announce()
 
-    def _publish(self, num_ready: int) -> None:
-        self._num_ready = num_ready
-        self._announce()
-
     def _announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
@@ -237,3 +269,9 @@ class EncodedItem:
         if self.slot:
             self._context.arena.free(self.slot)
             self.slot = None
+
+
+def _is_stretch(steps: range, plan: Plan) -> bool:
+    end, size = plan.expansion.grid.t, plan.steps_per_piece
+    is_on_pieces = not steps.start % size and (steps.stop == end or not steps.stop % size)
+    return plan.pieces_of is not None and steps.start < steps.stop <= end and is_on_pieces

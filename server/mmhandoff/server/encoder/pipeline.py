@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import closing, nullcontext
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -14,11 +14,8 @@ from typing import cast
 from mmhandoff.adapters.interface import (
     Encoder,
     Expansion,
-    FrameList,
-    Media,
     Options,
     RendersWholeChats,
-    SampledVideo,
     TakesPartOptions,
     TemplateInputs,
     Turn,
@@ -34,28 +31,32 @@ from mmhandoff.core.errors import (
 )
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.keys import digest
-from mmhandoff.core.tensor import Lease, TensorHandle, bytes_of
+from mmhandoff.core.tensor import Lease, TensorHandle
 from mmhandoff.rpc.offload import off_loop
 from mmhandoff.server.admission import max_prompt_tokens, require_fit
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.failures import is_misprediction, mispredicted, naming
+from mmhandoff.server.encoder.files import Content
+from mmhandoff.server.encoder.fleet import Errand, Fleet, Team
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, Source, State
 from mmhandoff.server.encoder.request import Conversation, MediaPart
 from mmhandoff.server.encoder.store import Holding, Store, new_lease_id
-from mmhandoff.server.encoder.uploads import Stream, Uploads
+from mmhandoff.server.encoder.uploads import Uploads
+from mmhandoff.server.handler import RequestStream
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.server.telemetry import Stopwatch
 from mmhandoff.v1 import encoder_pb2, handoff_pb2, tensor_pb2
 
 _BYTES_PER_TOKEN = 32  # of an id and its positions, to judge how long the rules will take
+_SMALL_PATCHES = 512  # no more than this are encoded sooner than a peer could be asked
 
 
 @dataclass
-class _Request:
+class Request:
     conversation: Conversation
-    first: encoder_pb2.EncodeRequest
-    watch: Stopwatch
+    team: Team
     holding: Holding
+    watch: Stopwatch = field(default_factory=Stopwatch)
     sources: list[Source] = field(default_factory=list)
     making: list[asyncio.Task[None]] = field(default_factory=list)  # these hold its files
 
@@ -70,6 +71,7 @@ class Pipeline:
     context: EncoderContext
     store: Store
     uploads: Uploads
+    fleet: Fleet
     layout_threads: Executor
     address: str
     locate: Callable[[EncodedItem], list[tensor_pb2.Location]]
@@ -79,27 +81,44 @@ class Pipeline:
         return max_prompt_tokens(self.settings.limits, self.context.backend.context_tokens)
 
     async def run(
+        self, conversation: Conversation, stream: RequestStream
+    ) -> encoder_pb2.EncodeResponse:
+        first = stream.first
+        team = Team(self.fleet, first.encoders, stream.token, leads=True)
+        async with self.receiving(conversation, team, stream) as request:
+            for retries in reversed(range(len(request.sources) + 1)):
+                try:
+                    handoff = await self._encode(request, first)
+                    break
+                except LeaseLostError as error:  # each file can contradict its headers once
+                    if not (retries and is_misprediction(error)):
+                        raise
+        seconds, timings = self.store.lease_seconds, request.watch.timings_ms
+        return encoder_pb2.EncodeResponse(
+            handoff=handoff, lease_seconds=seconds, timings_ms=timings
+        )
+
+    @asynccontextmanager
+    async def receiving(
         self,
         conversation: Conversation,
-        first: encoder_pb2.EncodeRequest,
-        stream: Stream,
-        watch: Stopwatch,
-    ) -> handoff_pb2.Handoff:
-        options = self._options_for(conversation)
-        request = _Request(conversation, first, watch, Holding(self.store))
-        share = await self.uploads.reserve(conversation.media)
+        team: Team,
+        stream: RequestStream,
+        *,
+        waits: bool = True,
+        keeps: bool = True,
+    ) -> AsyncIterator[Request]:
+        """A request with its files. It `waits` for room for them, and `keeps` them for later."""
+        request = Request(conversation, team, Holding(self.store))
+        options, uploads = self._options_for(conversation), self.uploads
+        seconds = self.settings.reserve_seconds if waits else 0
+        share = await uploads.reserve(conversation.media, seconds)
         try:
             with closing(request.holding):
-                received = await self.uploads.receive(conversation.media, stream, share, watch)
-                for media, own in zip(received, options, strict=True):
-                    request.sources.append(await self._source(media, own, conversation))
-                for _ in request.sources:  # each file can contradict its headers once
-                    try:
-                        return await self._encode(request)
-                    except LeaseLostError as error:
-                        if not is_misprediction(error):
-                            raise
-                return await self._encode(request)
+                received = await uploads.receive(conversation, stream, share, request.watch, keeps)
+                parts = zip(conversation.media, received, options, strict=True)
+                request.sources += [self._source(request, *each) for each in parts]
+                yield request
         finally:
             if making := [task for task in request.making if not task.done()]:
                 done = asyncio.gather(*making, return_exceptions=True)
@@ -116,8 +135,7 @@ class Pipeline:
                 f"video_pruning_rate needs mRoPE, but {model.family} has plain positions",
                 "video_pruning_rate",
             )
-        modalities = {part.origin.modality for part in conversation.media}
-        of_chat = backend.options_for(conversation.options, modalities)
+        of_chat = backend.options_for(conversation.options, conversation.modalities)
 
         def of_part(part: MediaPart) -> Options:
             modality = part.origin.modality
@@ -129,72 +147,94 @@ class Pipeline:
 
         return [of_part(part) for part in conversation.media]
 
-    async def _source(
-        self, media: Media | FrameList, own: Options, conversation: Conversation
+    def _source(
+        self, request: Request, part: MediaPart, contents: Sequence[Content], own: Options
     ) -> Source:
         """The key stands for everything on which an item's rows and expansion depend."""
-        model = self.context.backend.model
+        model, conversation = self.context.backend.model, request.conversation
+        media = part.media([each.data for each in contents])
         rate = conversation.pruning_rate if media.modality == "video" else 0.0
         facts = ["item", media.modality, own, rate, model.facts(), conversation.cache_salt]
-        data: Sequence[bytes | bytearray | memoryview]
-        if isinstance(media, FrameList):
-            facts.append({**media.timing, "files": [len(file) for file in media.files]})
-            data = media.files
-        elif isinstance(content := media.content, SampledVideo):
-            facts.append(vars(content) | {"frames": content.frames.shape})
-            data = [bytes_of(content.frames)]
-        else:
-            data = [content]
-        return Source(await off_loop(sum(map(len, data)), digest, facts, *data), media, own, rate)
+        key = digest([*facts, part.sampling], *(each.digest for each in contents))
+        errand = Errand(request.team, conversation, part.wire, contents)
+        return Source(key, media, own, rate, errand)
 
-    async def _encode(self, request: _Request) -> handoff_pb2.Handoff:
-        watch, whole_items = request.watch, self.context.whole_items
-        is_new = not all(self.store.has(source.key) for source in request.sources)
-        async with whole_items.turn() if whole_items and is_new else nullcontext():
-            await self._plan(request)
+    async def _encode(
+        self, request: Request, first: encoder_pb2.EncodeRequest
+    ) -> handoff_pb2.Handoff:
+        watch = request.watch
+        await self.plan(request)
         watch.lap("process")
-        expansions = [item.expansion for item in request.items]
-        layout = await self._lay_out(request)
+        layout = await self.lay_out(request)
         watch.lap("layout")
-        await request.holding.reserve()
-        await self._all_reach(request, lambda _: State.ENCODING)
+        await self.start(request)
         watch.lap("reserve")
         items = request.items
-        if expansions != [item.expansion for item in items]:  # one was made again meanwhile
-            raise mispredicted()
-        if jobs := [item.job for item in request.holding.items.values() if item.job]:
-            self.context.scheduler.submit(jobs)
 
         # A round trip would cost more than carrying so few rows in the handoff.
         inline = sum(item.handle.num_bytes for item in items) <= self.settings.inline_bytes
         # An SDK encodes again only once, so no other file of this request may fail it then.
         is_retry = any(item.key in self.context.mispredicted for item in items)
-        early = request.first.return_early and not inline and not is_retry
+        early = first.return_early and not inline and not is_retry
         # A pruned video's layout depends on its rows.
         await self._all_reach(
             request, lambda item: State.ENCODING if early and not item.pruning_rate else State.WHOLE
         )
         watch.lap("vision")
-        handoff = await self._hand_off(request, layout, inline)
+        handoff = await self.checked(request, layout, inline)
+        for part, item, entry in zip(request.conversation.media, items, handoff.items, strict=True):
+            if not inline:
+                self.store.grant(entry.rows.lease.id, item, part.origin, first.encode_id)
         watch.lap("layout")
         return handoff
 
-    async def _plan(self, request: _Request) -> None:
+    async def plan(self, request: Request) -> None:
+        whole_items = self.context.whole_items
+        new: list[Source] = []
+        is_new = not all(self.store.has(source.key) for source in request.sources)
+        try:
+            async with whole_items.turn() if whole_items and is_new else nullcontext():
+                await self._plan_each(request, new)
+            grids = (item.expansion.grid for item in request.items if not item.slot)
+            request.team.is_worthwhile = sum(g.t * g.h * g.w for g in grids) > _SMALL_PATCHES
+        finally:
+            for source in new:
+                if not source.stretch_of:
+                    self._count("peer" if source.errand.home() else "miss")
+
+    async def _plan_each(self, request: Request, new: list[Source]) -> None:
         def make(source: Source) -> EncodedItem:
             request.making.append((item := EncodedItem(source, self.context)).task)
             return item
 
         num_rows = 0
         for part, source in zip(request.conversation.media, request.sources, strict=True):
-            self.context.metrics.items.labels("hit" if self.store.has(source.key) else "miss").inc()
+            if self.store.has(source.key):
+                self._count("hit")
+            else:
+                new.append(source)
             item = request.holding.find(source.key, partial(make, source))
             with naming(part.origin):
                 await item.reaches(State.PLANNED)
             what = f"bytes of {part.origin.field}'s rows"
             self.settings.limits.enforce("tensor_bytes", item.handle.num_bytes, what)
-            self._require_fit(request, num_rows := num_rows + _num_kept(item), "at least ")
+            if not source.stretch_of:  # which is not pruned yet
+                self._require_fit(request, num_rows := num_rows + item.num_kept, "at least ")
 
-    async def _lay_out(self, request: _Request) -> Handoff:
+    def _count(self, outcome: str) -> None:
+        self.context.metrics.items.labels(outcome).inc()
+
+    async def start(self, request: Request) -> None:
+        """Reserves the rows of planned items, and sets the tower to work."""
+        expansions = [item.expansion for item in request.items]
+        await request.holding.reserve()
+        await self._all_reach(request, lambda _: State.ENCODING)
+        if expansions != [item.expansion for item in request.items]:  # one was made again meanwhile
+            raise mispredicted()
+        if jobs := [item.job for item in request.holding.items.values() if item.job]:
+            self.context.scheduler.submit(jobs)
+
+    async def lay_out(self, request: Request) -> Handoff:
         conversation, items, backend = request.conversation, request.items, self.context.backend
         expansions = (item.expansion for item in items)
 
@@ -210,27 +250,26 @@ class Pipeline:
             whole = cast(RendersWholeChats, backend)
             lay_out = partial(whole.lay_out_chat, turns, conversation.inputs)
         layout = await asyncio.get_running_loop().run_in_executor(self.layout_threads, lay_out)
-        num_dropped = sum(item.num_pads for item in layout.items) - sum(map(_num_kept, items))
+        num_dropped = sum(item.num_pads for item in layout.items) - sum(i.num_kept for i in items)
         self._require_fit(request, len(layout.token_ids) - num_dropped)
         return layout
 
-    def _require_fit(self, request: _Request, num_tokens: int, qualifier: str = "") -> None:
+    def _require_fit(self, request: Request, num_tokens: int, qualifier: str = "") -> None:
         try:
             require_fit(num_tokens, self.max_tokens, qualifier)
         except LimitExceededError as error:
-            if all(part.origin.modality != "video" for part in request.conversation.media):
+            if "video" not in request.conversation.modalities:
                 raise
             hint = "for fewer frames, give a lower fps or num_frames in mm_processor_kwargs"
             raise LimitExceededError(error.rule, f"{error.message}; {hint}", error.field) from None
 
-    async def _all_reach(self, request: _Request, state: Callable[[EncodedItem], State]) -> None:
+    async def _all_reach(self, request: Request, state: Callable[[EncodedItem], State]) -> None:
         for part, item in zip(request.conversation.media, request.items, strict=True):
             with naming(part.origin):
                 await item.reaches(state(item))
 
-    async def _hand_off(
-        self, request: _Request, layout: Handoff, inline: bool
-    ) -> handoff_pb2.Handoff:
+    async def checked(self, request: Request, layout: Handoff, inline: bool) -> handoff_pb2.Handoff:
+        """Its leases are still to be granted."""
         items, conversation = request.items, request.conversation
         handles = [TensorHandle.inline(i.rows) if inline else self._leased(i) for i in items]
 
@@ -249,10 +288,8 @@ class Pipeline:
             return wire.to_proto(handoff)
 
         message = await off_loop(len(layout.token_ids) * _BYTES_PER_TOKEN, complete)
-        for part, item, handle in zip(conversation.media, items, handles, strict=True):
+        for item in items:
             item.has_passed_rules = True
-            if isinstance(handle.source, Lease):
-                self.store.grant(handle.source.id, item, part.origin, request.first.encode_id)
         return message
 
     def _leased(self, item: EncodedItem) -> TensorHandle:
@@ -270,8 +307,4 @@ def features_of(backend: Encoder) -> list[str]:
     """What a pipeline with this back end honours."""
     of_templates = features.OF_TEMPLATES if isinstance(backend, RendersWholeChats) else ()
     of_parts = [features.PART_OPTIONS] if isinstance(backend, TakesPartOptions) else []
-    return [*of_templates, *of_parts, features.FRAME_LIST]
-
-
-def _num_kept(item: EncodedItem) -> int:
-    return pruning.num_kept(item.unpruned.shape[0], item.expansion.grid.t, item.pruning_rate)
+    return [*of_templates, *of_parts, features.FRAME_LIST, features.UUID]

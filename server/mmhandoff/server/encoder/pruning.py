@@ -34,6 +34,16 @@ def retention_mask(rows: Array, num_groups: int, rate: float) -> Mask:
     return mask
 
 
+def pack(mask: Mask) -> bytes:
+    return np.packbits(mask, bitorder="little").tobytes()
+
+
+def unpack(packed: bytes, num_rows: int, kept: int) -> Mask | None:
+    """None unless it keeps that many."""
+    mask = np.unpackbits(np.frombuffer(packed, np.uint8), count=num_rows, bitorder="little")
+    return mask.astype(np.bool_) if packed and mask.sum() == kept else None
+
+
 def _directions(rows: Array) -> Array:
     wide = rows.astype(np.float32)
     directions: Array = wide / np.maximum(np.linalg.norm(wide, axis=1, keepdims=True), 1e-8)
@@ -78,7 +88,7 @@ def _prune_item(item: Item, mask: Mask | None, new_index: list[int]) -> Item:
         runs=tuple(run for run in runs if run.length),
         groups=tuple(groups),
         special_token_offsets=tuple(new_index[offset] for offset in item.special_token_offsets),
-        retention_mask=None if mask is None else np.packbits(mask, bitorder="little").tobytes(),
+        retention_mask=None if mask is None else pack(mask),
         rows=replace(item.rows, shape=(new_row[-1], item.rows.shape[1])),
     )
 

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from mmhandoff.adapters.interface import FrameList, Media, Options, SampledVideo, TemplateInputs
+from mmhandoff.core import features
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.server.admission import require_fit
 from mmhandoff.server.encoder import template_inputs
 from mmhandoff.server.encoder.failures import Origin
+from mmhandoff.server.encoder.files import Shelf
 from mmhandoff.v1 import chat_pb2
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # No token of a supported vocabulary is longer, so more text than this cannot fit the limit.
 _MAX_CHARACTERS_PER_TOKEN = 128
 
+_DIGEST_BYTES = 32
 _MAX_SECONDS = 1e7  # 115 days. More is an epoch time, or the wrong unit.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class File:
     """Bytes that the encoder must bring in, by upload or from a URL."""
 
     origin: Origin
     upload_bytes: int
+    digest: bytes  # a claim, which may be empty
     url: str | None = None
 
 
@@ -40,6 +44,14 @@ class MediaPart:
     files: Sequence[File]  # one, but for a list of frames
     frames: chat_pb2.SampledFrames | None  # if the caller has sampled it
     options: Options  # its own
+    wire: chat_pb2.Part
+    is_recalled: bool = False  # by its uuid, so that the caller has nothing to send
+
+    @property
+    def sampling(self) -> object:
+        """All but their pixels, of frames that the caller has sampled."""
+        frames = self.frames
+        return frames and [frames.count, frames.height, frames.width, _timing(frames)]
 
     def media(self, contents: Sequence[bytes | bytearray]) -> Media | FrameList:
         """`contents` are those of its files."""
@@ -57,12 +69,14 @@ class Conversation:
     turns: list[tuple[str, str | list[str | MediaPart], Options]]  # as in `Turn`
     inputs: TemplateInputs
     media: list[MediaPart]  # in prompt order
+    modalities: frozenset[str]
     options: Options
+    options_json: str  # the same, as it came
     pruning_rate: float
     cache_salt: str
 
 
-def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversation:
+def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int, shelf: Shelf) -> Conversation:
     if not chat.messages:
         raise invalid("messages", "is empty")
     if not 0 <= chat.video_pruning_rate < 1:
@@ -75,8 +89,9 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
     require_fit(least, max_tokens, "at least ")
     items = [part for each in chat.messages for part in each.parts if not part.HasField("text")]
     limits.enforce("items", len(items), "media items", "messages")
+    recalled = _recall(chat, shelf)
     # Together, since each is a file to bring in.
-    listed = sum(len(part.frames.files) for part in items)
+    listed = sum(len(part.frames.files) for part in [*items, *recalled.values()])
     limits.enforce("frames", listed, "frames in the chat's lists", "messages")
     turns: list[tuple[str, str | list[str | MediaPart], Options]] = []
     media: list[MediaPart] = []
@@ -84,7 +99,11 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
         at = f"messages[{index}]"
         if message.role not in _ROLES:
             raise invalid(f"{at}.role", f"is {message.role!r}, not one of {', '.join(_ROLES)}")
-        parts = [_part(each, f"{at}.content[{n}]", limits) for n, each in enumerate(message.parts)]
+        parts: list[str | MediaPart] = []
+        for number, wire in enumerate(message.parts):
+            part = _part(recalled.get(field := f"{at}.content[{number}]", wire), field, limits)
+            is_recalled = field in recalled
+            parts.append(part if isinstance(part, str) else replace(part, is_recalled=is_recalled))
         if parts and message.HasField("text"):
             raise invalid(at, "has both text and parts")
         extras = template_inputs.of_message(message, at)
@@ -93,8 +112,42 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int) -> Conversat
 
     limits.enforce("media_bytes", upload_bytes(media), "bytes of media")
     options = template_inputs.json_object(chat.processor_options_json, "mm_processor_kwargs")
-    inputs = template_inputs.of_chat(chat)
-    return Conversation(turns, inputs, media, options, chat.video_pruning_rate, chat.cache_salt)
+    return Conversation(
+        turns,
+        template_inputs.of_chat(chat),
+        media,
+        frozenset(part.origin.modality for part in media),
+        options,
+        chat.processor_options_json,
+        chat.video_pruning_rate,
+        chat.cache_salt,
+    )
+
+
+def _recall(chat: chat_pb2.Chat, shelf: Shelf) -> dict[str, chat_pb2.Part]:
+    """By field: what each uuid that has no media stands for."""
+    recalled, unknown = {}, []
+    for index, message in enumerate(chat.messages):
+        for number, part in enumerate(message.parts):
+            if features.is_uuid_alone(part):
+                origin = Origin(f"messages[{index}].content[{number}]", _modality(part))
+                if (earlier := shelf.by_uuid(origin.modality, part.uuid)) is None:
+                    unknown.append(origin)
+                else:
+                    earlier.options_json = part.options_json
+                    recalled[origin.field] = earlier
+    if unknown:
+        raise unknown_uuids(unknown)
+    return recalled
+
+
+def unknown_uuids(origins: Sequence[Origin]) -> InvalidRequestError:
+    places = ", ".join(f"{each.field} ({each.modality})" for each in origins)
+    message = (
+        "send the media again with its uuid, since the encoder has none under this cache_salt "
+        f"for the uuid of {places}"
+    )
+    return InvalidRequestError("media.uuid_unknown", message, origins[0].field)
 
 
 def upload_bytes(parts: Sequence[MediaPart]) -> int:
@@ -113,25 +166,39 @@ def _part(part: chat_pb2.Part, field: str, limits: Limits) -> str | MediaPart:
     if kind is None:
         raise _unknown(field)
     if kind == "text":
-        if options:
-            raise invalid(field, "is text, so it cannot have options")
+        if options or part.uuid:
+            raise invalid(field, "is text, so it cannot have options or a uuid")
         return part.text
-    origin = Origin(field, "image" if kind == "image" else "video")
+    origin = Origin(field, _modality(part))
     if kind != "frames":
-        return MediaPart(origin, [_file(getattr(part, kind), origin)], None, options)
+        return MediaPart(origin, [_file(getattr(part, kind), origin)], None, options, part)
     _check_frames(frames := part.frames, field, limits)
     files = [
         _file(each, Origin(f"{field}.video[{number}]", "frame"))
         for number, each in enumerate(frames.files)
     ]
-    pixels = File(origin, frames.count * frames.height * frames.width * 3)
-    return MediaPart(origin, files or [pixels], frames, options)
+    pixels = File(origin, frames.count * frames.height * frames.width * 3, _claimed(frames, origin))
+    return MediaPart(origin, files or [pixels], frames, options, part)
+
+
+def _modality(part: chat_pb2.Part) -> str:
+    return "image" if part.HasField("image") else "video"
 
 
 def _file(wire: chat_pb2.MediaFile, origin: Origin) -> File:
     if not wire.WhichOneof("source"):
         raise _unknown(origin.field)
-    return File(origin, wire.upload_bytes, wire.url if wire.HasField("url") else None)
+    if not wire.HasField("url"):
+        return File(origin, wire.upload_bytes, _claimed(wire, origin))
+    if wire.digest:
+        raise invalid(origin.field, "is a URL, so it cannot have a digest")
+    return File(origin, 0, b"", wire.url)
+
+
+def _claimed(wire: chat_pb2.MediaFile | chat_pb2.SampledFrames, origin: Origin) -> bytes:
+    if (size := len(wire.digest)) not in (0, _DIGEST_BYTES):
+        raise invalid(origin.field, f"has a digest of {size} bytes, not {_DIGEST_BYTES}")
+    return wire.digest
 
 
 def _unknown(field: str) -> InvalidRequestError:

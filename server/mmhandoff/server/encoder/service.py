@@ -13,23 +13,28 @@ from mmhandoff.adapters.interface import Encoder, PlansItems
 from mmhandoff.core import features
 from mmhandoff.core.errors import CallCancelledError, InvalidHandoffError, InvalidRequestError
 from mmhandoff.server.admission import Admission, require_features, service_info
+from mmhandoff.server.encoder import pruning
+from mmhandoff.server.encoder.assist import assisting
 from mmhandoff.server.encoder.failures import naming
+from mmhandoff.server.encoder.files import Shelf
+from mmhandoff.server.encoder.fleet import Fleet
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, State
 from mmhandoff.server.encoder.pipeline import Pipeline, features_of
-from mmhandoff.server.encoder.request import read_chat
+from mmhandoff.server.encoder.request import Conversation, read_chat
 from mmhandoff.server.encoder.scheduler import Scheduler
 from mmhandoff.server.encoder.senders import open_senders
 from mmhandoff.server.encoder.store import Leased, Store
 from mmhandoff.server.encoder.uploads import Uploads
 from mmhandoff.server.encoder.whole_items import WholeItems
+from mmhandoff.server.handler import RequestStream
 from mmhandoff.server.host import Stop, serving
 from mmhandoff.server.listening import bind
 from mmhandoff.server.settings import EncoderSettings
-from mmhandoff.server.telemetry import Metrics, Stopwatch
+from mmhandoff.server.telemetry import Metrics
 from mmhandoff.transport import cuda_ipc, grpc_stream, shared_memory
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.interface import Outgoing, Sender
-from mmhandoff.v1 import encoder_pb2, tensor_pb2
+from mmhandoff.v1 import chat_pb2, encoder_pb2, tensor_pb2
 
 _IN_PLACE = (cuda_ipc.NAME, shared_memory.NAME)
 _MAX_ID = 128
@@ -65,6 +70,8 @@ class EncoderService:
         self._senders = {sender.name: sender for sender in senders}
         self._store = store = Store(arena, settings.cache_bytes, settings.lease_seconds)
         self.admission = Admission(settings.max_requests)
+        # Apart, so that work for peers never has a caller turned away.
+        self._assists = Admission(settings.max_requests)
         self.metrics = metrics = Metrics()
         metrics.gauge("held_bytes", "Rows reserved, leased or pinned.", lambda: store.held_bytes)
         metrics.gauge("cached_bytes", "Rows that only the cache holds.", lambda: arena.cached_bytes)
@@ -73,13 +80,15 @@ class EncoderService:
         self._limits = settings.limits
         self._wanted: dict[object, str] = {}  # the id of each Encode call in progress
         context, layout_threads = _start_threads(settings, backend, arena, metrics)
-        self._context, self._uploads = context, Uploads(settings)
-        uploads = self._uploads.budget
+        self._context, self._uploads = context, Uploads(settings, metrics)
+        uploads, files = self._uploads.budget, self._uploads.cache
+        metrics.gauge("cached_file_bytes", "Files kept for reuse.", lambda: files.used_bytes)
         metrics.gauge("pixel_bytes", "Set aside for pixels.", lambda: context.pixel_bytes)
         metrics.gauge("upload_bytes", "Set aside for files.", lambda: uploads.used_bytes)
         metrics.queue_depth.labels("upload").set_function(lambda: uploads.num_waiting)
+        fleet = Fleet(settings, backend.model, metrics)
         self._pipeline = Pipeline(
-            settings, context, store, self._uploads, layout_threads, address, self._hints
+            settings, context, store, self._uploads, fleet, layout_threads, address, self._hints
         )
         self._info = service_info(
             settings,
@@ -92,7 +101,9 @@ class EncoderService:
         )
 
     def is_idle(self) -> bool:
-        return not self.admission.in_progress and not self._store.held_bytes
+        return not (
+            self.admission.in_progress or self._assists.in_progress or self._store.held_bytes
+        )
 
     async def info(self, _: object) -> encoder_pb2.EncoderServiceInfoResponse:
         return encoder_pb2.EncoderServiceInfoResponse(
@@ -103,24 +114,31 @@ class EncoderService:
             upload_bytes=self._uploads.budget.used_bytes,
         )
 
-    async def encode(
-        self, stream: AsyncIterator[encoder_pb2.EncodeRequest]
-    ) -> encoder_pb2.EncodeResponse:
-        watch, pipeline = Stopwatch(), self._pipeline
-        first = await anext(stream, encoder_pb2.EncodeRequest())
+    async def encode(self, stream: RequestStream) -> encoder_pb2.EncodeResponse:
+        first = stream.first
         with self.admission.admit(), self._abandonable(first.encode_id):
             if not first.HasField("chat"):
                 raise InvalidRequestError("request.invalid", "the stream must begin with a chat")
-            required = [*first.chat.required_features, *features.of_chat(first.chat)]
-            require_features(required, self._info)
-            conversation = read_chat(first.chat, self._limits, pipeline.max_tokens)
-            handoff = await pipeline.run(conversation, first, stream, watch)
-        self.metrics.observe(watch.timings_ms)
-        return encoder_pb2.EncodeResponse(
-            handoff=handoff,
-            lease_seconds=self._store.lease_seconds,
-            timings_ms=watch.timings_ms,
-        )
+            response = await self._pipeline.run(self._read(first.chat), stream)
+        self.metrics.observe(response.timings_ms)
+        return response
+
+    async def assist(
+        self, stream: RequestStream
+    ) -> AsyncGenerator[encoder_pb2.FetchResponse | bytes, None]:
+        self.admission.refuse_if_full()
+        assignment = stream.first.assignment
+        with self._assists.admit():
+            conversation = self._read(assignment.chat)
+            async with assisting(self._pipeline, conversation, assignment, stream) as item:
+                held, rows = self._held(item), range(item.handle.shape[0])
+                held.retention_mask = b"" if item.mask is None else pruning.pack(item.mask)
+                item.is_being_sent = True
+                outgoing = Outgoing(item.rows, item.ready(rows), True, None)
+                sender = self._senders[grpc_stream.NAME]
+                async with aclosing(sender.send(held, outgoing)) as responses:
+                    async for response in responses:
+                        yield response
 
     async def fetch(
         self, request: encoder_pb2.FetchRequest
@@ -137,13 +155,8 @@ class EncoderService:
             if sender is None:
                 message = f"transport {request.transport!r} is not one of {list(self._senders)}"
                 raise InvalidHandoffError("fetch.no_transport", message)
-            held = encoder_pb2.HeldTensor(
-                content_key=item.content_key,
-                dtype=item.handle.dtype,
-                shape=item.handle.shape,
-                model=self._info.model,
-                locations=self._locate(item),
-            )
+            held = self._held(item)
+            held.locations.extend(self._locate(item))
             rows = range(request.row_start, request.row_stop)
             item.is_being_sent |= bool(rows) and sender.name not in _IN_PLACE
             since = None if item.state is State.WHOLE else time.monotonic()
@@ -166,6 +179,17 @@ class EncoderService:
             self._store.release_call(request.encode_id)
             self._wanted = {c: own for c, own in self._wanted.items() if own != request.encode_id}
         return encoder_pb2.ReleaseResponse()
+
+    def _read(self, chat: chat_pb2.Chat) -> Conversation:
+        require_features([*chat.required_features, *features.of_chat(chat)], self._info)
+        shelf = Shelf(self._uploads.cache, chat.cache_salt)
+        return read_chat(chat, self._limits, self._pipeline.max_tokens, shelf)
+
+    def _held(self, item: EncodedItem) -> encoder_pb2.HeldTensor:
+        dtype, shape = item.handle.dtype, item.handle.shape
+        return encoder_pb2.HeldTensor(
+            content_key=item.content_key, dtype=dtype, shape=shape, model=self._info.model
+        )
 
     @contextmanager
     def _abandonable(self, encode_id: str) -> Iterator[None]:

@@ -129,6 +129,9 @@ class Holding:
             self._take(self._store.find(key, make))
         return self.items[key]
 
+    def has_room(self) -> bool:
+        return self._store.arena.has_room(self._sizes())
+
     async def reserve(self) -> None:
         """Every byte that these planned items lack, or none.
 
@@ -137,7 +140,7 @@ class Holding:
         """
         arena = self._store.arena
         arena.require_room([item.handle.num_bytes for item in self.items.values()])
-        if not arena.has_room(self._sizes()):
+        if not self.has_room():
             self._is_waiting = True
             for item in self.items.values():
                 item.num_waiters += 1

@@ -1,36 +1,45 @@
-"""Brings in a request's files, by upload and download, within the budget for them."""
+"""Brings in the files that a request has and the cache lacks, within the budget for them."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
-from mmhandoff.adapters.interface import FrameList, Media
-from mmhandoff.core.errors import OverloadedError
+from mmhandoff.client.upload import asking_for, digest_of
+from mmhandoff.core.errors import InvalidRequestError, OverloadedError
 from mmhandoff.media import download
+from mmhandoff.rpc.offload import off_loop
 from mmhandoff.server.encoder.failures import naming
-from mmhandoff.server.encoder.request import File, MediaPart, invalid, upload_bytes
+from mmhandoff.server.encoder.files import Content, FileCache, Shelf
+from mmhandoff.server.encoder.request import (
+    Conversation,
+    File,
+    MediaPart,
+    invalid,
+    unknown_uuids,
+    upload_bytes,
+)
+from mmhandoff.server.handler import RequestStream
 from mmhandoff.server.patience import Patience
 from mmhandoff.server.settings import EncoderSettings
-from mmhandoff.server.telemetry import Stopwatch
+from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport.budget import Budget, Share
-from mmhandoff.v1 import encoder_pb2
 
 _MAX_DOWNLOADS = 8  # at once, for one request
 _LEAST_PROGRESS = 1 << 20  # bytes of an upload in each `media_timeout`
 
-Stream = AsyncIterator[encoder_pb2.EncodeRequest]
-
 
 class Uploads:
-    def __init__(self, settings: EncoderSettings) -> None:
+    def __init__(self, settings: EncoderSettings, metrics: Metrics) -> None:
         self.budget = Budget(settings.max_upload_bytes)
+        self.cache = FileCache(settings.cache_bytes // 2)
         self._settings = settings
+        self._counts = metrics.file_bytes.labels
 
-    async def reserve(self, parts: Sequence[MediaPart]) -> Share:
-        """Before a byte is sent."""
-        announced, seconds = upload_bytes(parts), self._settings.reserve_seconds
+    async def reserve(self, parts: Sequence[MediaPart], seconds: float) -> Share:
+        """Before a byte is sent. Cached files count too, since they may be evicted while in use."""
+        announced = upload_bytes(parts)
         if (share := await self.budget.take(announced, seconds)) is None:
             error = self._no_room(f"{announced} bytes of uploads in {seconds} s")
             error.retry_after = seconds
@@ -38,29 +47,65 @@ class Uploads:
         return share
 
     async def receive(
-        self, parts: Sequence[MediaPart], stream: Stream, share: Share, watch: Stopwatch
-    ) -> list[Media | FrameList]:
-        """One per part."""
+        self,
+        conversation: Conversation,
+        stream: RequestStream,
+        share: Share,
+        watch: Stopwatch,
+        keeps: bool,
+    ) -> list[list[Content]]:
+        """Each part's files."""
+        parts, shelf = conversation.media, Shelf(self.cache, conversation.cache_salt)
         files = [file for part in parts for file in part.files]
-        contents: list[bytes | bytearray] = [*await self._read(files, stream)]
+        found = {file: content for file in files if (content := _cached(file, shelf))}
+        if gone := [p.origin for p in parts if p.is_recalled and not found.keys() >= set(p.files)]:
+            raise unknown_uuids(gone)
+        self._counts("cache").inc(sum(len(content.data) for content in found.values()))
+        uploads = [f for part in parts if not part.is_recalled for f in part.files if f.url is None]
+        found |= await self._upload(uploads, found, stream)
+        for file in uploads:
+            if keeps and file.digest:  # without one, its caller will send it again anyway
+                shelf.keep(found[file])
         watch.lap("upload")
-        if remote := {index: file for index, file in enumerate(files) if file.url is not None}:
-            fetched = await self._download(list(remote.values()), share)
-            for index, data in zip(remote, fetched, strict=True):
-                contents[index] = data
+        if remote := [file for file in files if file.url is not None]:
+            found |= await self._download(remote, shelf, share)
             watch.lap("download")
-        in_order = iter(contents)
-        return [part.media(list(islice(in_order, len(part.files)))) for part in parts]
+        in_order = (found[file] for file in files)
+        contents = [list(islice(in_order, len(part.files))) for part in parts]
+        for part, own in zip(parts, contents, strict=True):
+            if keeps and part.wire.uuid:
+                shelf.keep_uuid(part.origin.modality, part.wire, own)
+        return contents
 
-    async def _read(self, files: Sequence[File], stream: Stream) -> list[bytearray]:
+    async def _upload(
+        self, files: Sequence[File], found: dict[File, Content], stream: RequestStream
+    ) -> dict[File, Content]:
+        """A file that a request has twice is asked for once."""
+        firsts: dict[object, File] = {}
+        same = {
+            file: firsts.setdefault((file.digest, file.upload_bytes) if file.digest else file, file)
+            for file in files
+            if file not in found
+        }
+        if files and not same:
+            return {}
+        await stream.accept(asking_for([same.get(file) is file for file in files]))
+        wanted = list(firsts.values())
+        uploads = await self._read(wanted, stream)
+        self._counts("upload").inc(num_bytes := sum(map(len, uploads)))
+        contents = await off_loop(num_bytes, lambda: list(map(_verified, wanted, uploads)))
+        arrived = dict(zip(wanted, contents, strict=True))
+        return {file: arrived[first] for file, first in same.items()}
+
+    async def _read(self, files: Sequence[File], stream: RequestStream) -> list[bytearray]:
         uploads: list[bytearray] = []
         rest, progress = memoryview(b""), 0
 
         async def next_bytes() -> bytes | None:
             nonlocal progress
-            if (message := await anext(stream, None)) is None:
+            if (data := await stream.data()) is None:
                 return None
-            if (progress := progress + len(data := message.data)) >= _LEAST_PROGRESS:
+            if (progress := progress + len(data)) >= _LEAST_PROGRESS:
                 progress = 0
                 patience.renew()
             return data
@@ -85,7 +130,9 @@ class Uploads:
                 )
         return uploads
 
-    async def _download(self, files: Sequence[File], share: Share) -> list[bytes]:
+    async def _download(
+        self, files: Sequence[File], shelf: Shelf, share: Share
+    ) -> dict[File, Content]:
         settings, places = self._settings, asyncio.Semaphore(_MAX_DOWNLOADS)
 
         def spend(num_bytes: int) -> None:
@@ -96,20 +143,32 @@ class Uploads:
                 raise self._no_room(f"{num_bytes} more bytes of a download")
             share.resize(total)
 
-        async def fetch(file: File) -> bytes:
+        async def get(url: str) -> Content:
+            content, kept = shelf.by_url(url) or (None, None)
+            body, validators = await download(
+                url,
+                settings.allow_media_host,
+                max_bytes=settings.limits.max_media_bytes - share.num_bytes,
+                timeout=settings.media_timeout,
+                spend=spend,
+                kept=kept,
+            )
+            if content and body is None:
+                spend(len(content.data))
+            else:
+                content = Content(await off_loop(len(data := body or b""), digest_of, data), data)
+            self._counts("cache" if body is None else "download").inc(len(content.data))
+            shelf.keep_url(url, content, validators)
+            return content
+
+        async def in_turn(file: File) -> Content:
             async with places:
                 with naming(file.origin):
-                    return await download(
-                        file.url or "",
-                        settings.allow_media_host,
-                        max_bytes=settings.limits.max_media_bytes - share.num_bytes,
-                        timeout=settings.media_timeout,
-                        spend=spend,
-                    )
+                    return await get(file.url or "")
 
-        tasks = [asyncio.create_task(fetch(file)) for file in files]
+        tasks = [asyncio.create_task(in_turn(file)) for file in files]
         try:
-            return await asyncio.gather(*tasks)
+            return dict(zip(files, await asyncio.gather(*tasks), strict=True))
         finally:
             for task in tasks:
                 task.cancel()
@@ -118,3 +177,17 @@ class Uploads:
     def _no_room(self, what: str) -> OverloadedError:
         held = f"{self.budget.used_bytes} are held, and max_upload_bytes is {self.budget.size}"
         return OverloadedError("overload.upload_bytes", f"no room came free for {what}; {held}")
+
+
+def _cached(file: File, shelf: Shelf) -> Content | None:
+    content = shelf.by_digest(file.digest) if file.digest else None
+    return content if content and len(content.data) == file.upload_bytes else None
+
+
+def _verified(file: File, data: bytearray) -> Content:
+    found = digest_of(data)
+    if file.digest and file.digest != found:
+        message = f"its digest is given as {file.digest.hex()}, but its bytes have {found.hex()}"
+        with naming(file.origin):
+            raise InvalidRequestError("media.digest_mismatch", message)
+    return Content(found, data)

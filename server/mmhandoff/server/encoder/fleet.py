@@ -1,0 +1,226 @@
+"""The other encoders, as the one that leads a request sees them: whom to ask, and the asking."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from mmhandoff.client.upload import asked_for, name_of, ranked
+from mmhandoff.core import wire
+from mmhandoff.core.errors import (
+    CorruptDataError,
+    DeadlineExceededError,
+    MMHandoffError,
+    NotAllowedError,
+    UnavailableError,
+)
+from mmhandoff.core.model import ModelIdentity
+from mmhandoff.core.tensor import Array
+from mmhandoff.rpc.address import is_local, socket_path
+from mmhandoff.rpc.metadata import outgoing
+from mmhandoff.server.encoder.files import Content, by_digests
+from mmhandoff.server.encoder.request import Conversation
+from mmhandoff.server.patience import Patience
+from mmhandoff.server.settings import EncoderSettings
+from mmhandoff.server.telemetry import Metrics
+from mmhandoff.transport.fetch_call import RowStream
+from mmhandoff.transport.grpc_stream import GrpcReceiver
+from mmhandoff.transport.intake import encoder_channels
+from mmhandoff.transport.interface import Incoming
+from mmhandoff.v1 import chat_pb2, encoder_pb2, handoff_pb2, model_pb2, tensor_pb2
+
+_log = logging.getLogger("mmhandoff.server")
+
+_MAX_ENCODERS = 1024  # of a request's list, and of those that are being avoided
+_CALLS_PER_PEER = 8  # at once, for one request: enough to fill a batch of that peer's tower
+_LOST_SECONDS, _UNFIT_SECONDS = 5.0, 60.0  # for which a peer is avoided
+_LOST = (UnavailableError, DeadlineExceededError, CorruptDataError)
+_UNFIT = ("lease.encoder_not_allowed", "auth.token", "rpc.unimplemented", "assist.other_model")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a peer is asked to make, and where its rows go."""
+
+    plan_key: bytes
+    steps: range | None  # None: the whole item
+    into: Array
+    advance: Callable[[int], object] = lambda _: None  # with the number of rows that have arrived
+
+
+class Fleet:
+    def __init__(self, settings: EncoderSettings, model: ModelIdentity, metrics: Metrics) -> None:
+        self.model = wire.write(model, model_pb2.ModelIdentity)
+        self._settings = settings
+        self._channels = encoder_channels(settings.intake)
+        self._receiver = GrpcReceiver()
+        self._outcomes = metrics.assists.labels
+        self._avoided_until: dict[str, float] = {}
+
+    def usable(self, addresses: Sequence[str]) -> list[str]:
+        now = time.monotonic()
+        return [each for each in addresses if self._avoided_until.get(each, 0) <= now]
+
+    async def ask(
+        self,
+        address: str,
+        assignment: encoder_pb2.Assignment,
+        contents: Sequence[Content],
+        order: Order,
+        token: str | None,
+    ) -> bytes | None:
+        """The retention mask, which may be empty, once every row has come. None if it failed."""
+        what = "a peer took nothing and gave nothing"
+        try:
+            with Patience("assist.stalled", what, self._settings.media_timeout) as patience:
+                call: Any = (await self._channel(address)).stream_stream(
+                    "/mmhandoff.v1.EncoderService/Assist",
+                    encoder_pb2.AssistRequest.SerializeToString,
+                )(metadata=outgoing(token))
+                with closing(RowStream(call, address, range(len(order.into)))) as stream:
+                    await _send(call, assignment, contents, patience)
+                    mask = await self._receive(stream, order, patience)
+        except MMHandoffError as error:
+            self._note(address, error)
+            return None
+        self._outcomes("done").inc()
+        return mask
+
+    async def _channel(self, address: str) -> grpc.aio.Channel:
+        if not self._settings.allow_encoder and not _are_neighbours(self._settings.listen, address):
+            raise NotAllowedError("lease.encoder_not_allowed", "--allow-encoder is not given")
+        await self._channels.admit(address)
+        return self._channels(address)
+
+    async def _receive(self, stream: RowStream, order: Order, patience: Patience) -> bytes:
+        def advance(num_rows: int) -> None:
+            patience.renew()
+            order.advance(num_rows)
+
+        held, due = await stream.held(), (order.into.dtype.name, order.into.shape)
+        if (found := (held.dtype, tuple(held.shape))) != due:
+            raise CorruptDataError("fetch.block_misplaced", f"a peer has {found}, not {due}")
+        place = tensor_pb2.Location()
+        await self._receiver.receive(
+            Incoming(held, place, stream.blocks(), stream.rows, order.into, advance, lambda: 0)
+        )
+        return held.retention_mask
+
+    def _note(self, address: str, error: MMHandoffError) -> None:
+        """A file's own fault is no reason to avoid a peer. This encoder will meet it too."""
+        self._outcomes("failed").inc()
+        if self.usable([address]):
+            hint = "; see --allow-encoder" if isinstance(error, NotAllowedError) else ""
+            _log.warning("working without %.100r after %s%s", address, error.rule, hint)
+        if error.rule in _UNFIT or isinstance(error, _LOST):
+            seconds = _UNFIT_SECONDS if error.rule in _UNFIT else _LOST_SECONDS
+            self._avoided_until.pop(address, None)
+            self._avoided_until[address] = time.monotonic() + seconds
+            if len(self._avoided_until) > _MAX_ENCODERS:
+                del self._avoided_until[next(iter(self._avoided_until))]
+
+
+class Team:
+    """The encoders of one request. `addresses` begin with this one's."""
+
+    def __init__(
+        self, fleet: Fleet, addresses: Sequence[str], token: str | None, leads: bool
+    ) -> None:
+        self.fleet = fleet
+        self.token = token  # the caller's, so that this encoder shows no secret of its own
+        self.leads = leads  # if not, this encoder has been chosen as the item's home
+        self.is_worthwhile = False  # until the request's size is known
+        fitting = (each for each in addresses[:_MAX_ENCODERS] if len(each) < 300)
+        self.own, *self._others = dict.fromkeys(fitting) or [""]
+        self.places = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_CALLS_PER_PEER)
+        )
+
+    @property
+    def others(self) -> list[str]:
+        return self.fleet.usable(self._others) if self.is_worthwhile else []
+
+
+@dataclass(frozen=True)
+class Errand:
+    """One item, as it can be given to the team."""
+
+    team: Team
+    conversation: Conversation
+    part: chat_pb2.Part
+    contents: Sequence[Content]
+    failed: set[str] = field(default_factory=set)
+
+    def home(self) -> str | None:
+        """None if it is this encoder."""
+        if not self.team.leads or not (others := self.team.others):
+            return None
+        first = ranked(self._name, [self.team.own, *others])[0]
+        return None if first == self.team.own else first
+
+    def helpers(self) -> list[str]:
+        return ranked(self._name, set(self.team.others) - self.failed)
+
+    async def run(self, address: str, order: Order) -> bytes | None:
+        """As `Fleet.ask`."""
+        team = self.team
+        async with team.places[address]:
+            if team.fleet.usable([address]):
+                assignment = self._assignment(address, order)
+                mask = await team.fleet.ask(address, assignment, self.contents, order, team.token)
+                if mask is not None:
+                    return mask
+        self.failed.add(address)
+        return None
+
+    @property
+    def _name(self) -> bytes:
+        return name_of(self.part) or self.contents[0].digest
+
+    def _assignment(self, address: str, order: Order) -> encoder_pb2.Assignment:
+        team, conversation = self.team, self.conversation
+        message = chat_pb2.ChatMessage(role="user", parts=[by_digests(self.part, self.contents)])
+        chat = chat_pb2.Chat(
+            messages=[message],
+            processor_options_json=conversation.options_json,
+            video_pruning_rate=conversation.pruning_rate,
+            cache_salt=conversation.cache_salt,
+        )
+        steps = order.steps
+        return encoder_pb2.Assignment(
+            chat=chat,
+            modalities=sorted(conversation.modalities),
+            model=team.fleet.model,
+            plan_key=order.plan_key,
+            steps=handoff_pb2.Span(offset=steps.start, length=len(steps)) if steps else None,
+            encoders=[] if steps else [address, team.own, *team.others],
+        )
+
+
+async def _send(
+    call: Any, assignment: encoder_pb2.Assignment, contents: Sequence[Content], patience: Patience
+) -> None:
+    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the first read will say why
+        await call.write(encoder_pb2.AssistRequest(assignment=assignment))
+        for data in asked_for([each.data for each in contents], await call.initial_metadata()):
+            await call.write(encoder_pb2.AssistRequest(data=data))
+            patience.renew()
+        await call.done_writing()
+
+
+def _are_neighbours(own: str, other: str) -> bool:
+    """Whether any caller that reaches `own` could have called `other` by itself."""
+    if path := socket_path(own):
+        return Path(socket_path(other) or "/").parent == Path(path).absolute().parent
+    with suppress(ValueError):
+        return is_local(own) and is_local(other) and not socket_path(other)
+    return False
