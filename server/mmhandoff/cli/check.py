@@ -45,6 +45,7 @@ from mmhandoff.diagnostics.parity import (
     check_parity,
 )
 from mmhandoff.diagnostics.wording import counted
+from mmhandoff.rpc.address import is_local, named_host
 
 _QUESTION = "Describe what you see, in order."
 _SAMPLE_FRAMES = 4
@@ -67,7 +68,9 @@ def check(
     """Compare the two services with the model in one process, over chunk cuts and prefix hits.
 
     With addresses, --device is the reference's, and --chunk-tokens says what prefill runs with.
+    Each --prefill is checked in turn.
     """
+    services = services.narrowed("encoder", "prefill", despite=("model", "device", "chunk_tokens"))
     refuse(
         (services.are_running and not services.model, "give --model, for the reference"),
         (not math.isfinite(tolerance or 0), "--tolerance must be finite"),
@@ -80,15 +83,21 @@ def check(
             if not find_spec("transformers"):
                 raise ModuleNotFoundError(name="transformers")
             body = _body(asked)
-        with services.reached("encoder", "prefill") as connection, Client(**connection) as client:
-            report = _run(client, services, body, tolerance)
+        reports = {}
+        with services.reached("encoder", "prefill") as connection:
+            for address in dict.fromkeys(services.prefill or [connection["prefill"]]):
+                connection["prefill"] = _one_service(address)
+                with Client(**connection) as client:
+                    reports[address] = _run(client, services, body, tolerance)
 
-    if as_json:
-        print_json(asdict(report))
-    else:
-        _show(report)
-    if report.verdict != PASSED:
-        raise typer.Exit(FAULT if report.verdict == FAILED else TROUBLE)
+    _show_all(reports, as_json)
+    if (verdicts := {report.verdict for report in reports.values()}) != {PASSED}:
+        raise typer.Exit(FAULT if FAILED in verdicts else TROUBLE)
+
+
+def _one_service(address: str) -> str:
+    """A prefix hit needs the service that was primed. Left to gRPC, a name is one connection."""
+    return f"dns:///{address}" if named_host(address) and not is_local(address) else address
 
 
 def _body(asked: Question) -> dict[str, Any]:
@@ -134,6 +143,17 @@ def _run(
             timeout=services.timeout,
             on_progress=lambda done: status.update(f"compared {counted(done, 'case')}"),
         )
+
+
+def _show_all(reports: dict[str, Report], as_json: bool) -> None:
+    for index, (address, report) in enumerate(reports.items()):
+        which = {"prefill": address} if len(reports) > 1 else {}
+        if as_json:
+            print_json(which | asdict(report))
+            continue
+        if which:
+            Page().line("\n" * bool(index) + f"Prefill at {address}", "bold")
+        _show(report)
 
 
 def _show(report: Report) -> None:

@@ -72,7 +72,9 @@ class Worker:
 
 def encode(
     *,
-    encoder: Annotated[str, _option("encoder", "The encoder service.")] = "127.0.0.1:50051",
+    encoder: Annotated[
+        list[str], _option("encoder", "An encoder's address or DNS name. Repeatable.")
+    ] = ["127.0.0.1:50051"],  # noqa: B006
     worker: Worker,
 ) -> None:
     """Serve Dynamo's encoder hop from an encoder service."""
@@ -81,7 +83,9 @@ def encode(
 
 def generate(
     *,
-    prefill: Annotated[str, _option("prefill", "The prefill service.")] = "127.0.0.1:50052",
+    prefill: Annotated[
+        list[str], _option("prefill", "A prefill service's address or DNS name. Repeatable.")
+    ] = ["127.0.0.1:50052"],  # noqa: B006
     dyn_tool_call_parser: Annotated[
         str | None, _option("dyn_tool_call_parser", "Dynamo's parser of the model's tool calls.")
     ] = None,

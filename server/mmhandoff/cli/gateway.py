@@ -35,6 +35,7 @@ class ServedServices(Services):
 
 def serve(settings: GatewaySettings, services: ServedServices) -> None:
     """Serve OpenAI's chat API over HTTP. Without addresses, start both services too."""
+    services = services.narrowed("encoder", "prefill")
     services.vet("encoder", "prefill")
     with needing("server"):
         from mmhandoff.server import host, telemetry

@@ -23,7 +23,8 @@ class Flags:
     """None of these is a flag of vLLM's."""
 
     encoder: Annotated[
-        list[str] | None, _option("encoder", "An encoder's address. Required, and repeatable.")
+        list[str] | None,
+        _option("encoder", "An encoder's address or DNS name. Required, and repeatable."),
     ] = None
     tls_ca: Path | None = None
     tls_cert: Annotated[
