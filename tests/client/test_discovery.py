@@ -204,7 +204,6 @@ async def test_a_pod_that_has_left_keeps_its_leases_and_then_loses_its_channel(
 
     await eventually(lambda: connections_to(pods.at(A)) == 1)
     del holder
-    gc.collect()
     await eventually(lambda: not connections_to(pods.at(A)))
     assert [peer.address for peer in await peers.holders({pods.at(A)})] == [pods.at(B)]
 

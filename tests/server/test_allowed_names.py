@@ -1,7 +1,6 @@
 """`--allow-encoder` with a DNS name. The services and sockets are real, and the resolver is not."""
 
 import asyncio
-import gc
 import socket
 import threading
 import time
@@ -14,6 +13,7 @@ from mmhandoff.core import NotAllowedError, UnavailableError
 from mmhandoff.rpc import names
 from mmhandoff.rpc.channels import EncoderChannels
 from tests.support import resolver
+from tests.support.layouts import edit
 from tests.support.refusals import refused
 from tests.support.resolver import NAME, OTHER, A, B, C, certificates, connections_to
 from tests.support.services import (
@@ -62,9 +62,11 @@ async def test_a_pod_that_has_left_is_allowed_only_while_it_may_be_draining(
         await eventually(lambda: connections_to(pods.at(A)) == 1)
 
         monkeypatch.setattr(names, "_GRACE_SECONDS", 0)
+        with refused("lease.encoder_not_allowed"):  # a request for any other closes its channel
+            await client.generate(edit(handoff, "items.0.rows.source.address", pods.at(C))).result()
+        await eventually(lambda: not connections_to(pods.at(A)))
         with refused("lease.encoder_not_allowed"):
             await client.generate(handoff).result()
-        await eventually(lambda: gc.collect() < 0 or not connections_to(pods.at(A)))
 
 
 async def test_a_channel_that_is_open_is_no_leave_to_use_it(dns, no_grace):

@@ -1,5 +1,6 @@
 """A stand-in for `socket.getaddrinfo`, and pods on loopback for it to name."""
 
+import gc
 import socket
 import threading
 import time
@@ -102,6 +103,7 @@ class Pods(AsyncExitStack):
 
 
 def connections_to(address):
+    gc.collect()  # a call that has ended keeps its connection, in a cycle
     remotes = (each.raddr for each in psutil.Process().net_connections() if each.raddr)
     return [f"{each.ip.removeprefix('::ffff:')}:{each.port}" for each in remotes].count(address)
 
