@@ -1,7 +1,20 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
-from tests.media.clips import QUICK, encode, numbers, ordinary, plain_decode, read, remux
+from mmhandoff.media import MispredictedError
+from tests.media.clips import (
+    QUICK,
+    encode,
+    mispredicted,
+    numbers,
+    ordinary,
+    plain_decode,
+    plan,
+    read,
+    remux,
+)
 
 OPEN_GROUPS = {"x264-params": QUICK["libx264"]["x264-params"] + ":open-gop=1"}
 
@@ -77,3 +90,39 @@ def test_b_frames_stamped_in_decoding_order_keep_their_places():
     for index in range(40):
         clip = read(data, [index])
         assert (numbers(clip.frames), clip.times) == ([index], (index / 30,))
+
+
+def in_parts(planned, *cuts):
+    parts = (planned.frames(start, stop) for start, stop in pairwise((0, *cuts, None)))
+    return [frame for part in parts for frame in part if frame is not None]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("mp4", "libx264", None),
+        ("mpegts", "libx264", OPEN_GROUPS),
+        ("avi", "libx264", OPEN_GROUPS),
+        ("mp4", "libx265", None),
+        ("webm", "libvpx-vp9", None),
+        ("vob", "mpeg2video", None),
+    ],
+)
+def test_a_video_read_in_parts_is_the_video_read_whole(container, codec, options, exact):
+    data, indices = encode(container, codec, options=options), [0, 11, 11, 12, 23, 34, 35, 48, 59]
+    planned, expected = plan(data, indices, exact), read(data, indices).frames
+    for cut in range(1, len(indices) - 1):
+        assert np.array_equal(in_parts(planned, cut, cut + 1), expected), cut
+
+
+def test_a_part_decodes_only_its_own_groups(decoded):
+    planned = plan(ordinary(), [2, 26, 40])
+    decoded.clear()
+    assert numbers(np.stack([each for each in planned.frames(1, 2) if each is not None])) == [26]
+    assert set(decoded) <= set(range(24, 36))
+
+
+def test_the_last_part_finds_that_the_end_of_a_video_is_not_as_promised():
+    with pytest.raises(MispredictedError):
+        in_parts(plan(mispredicted(), [2, 26]), 1)

@@ -35,7 +35,7 @@ class Watch:
         self._plan, self._run_tower, frames = encoder.plan, encoder.run_tower, VideoPlan.frames
         monkeypatch.setattr(encoder, "plan", self.plan)
         monkeypatch.setattr(encoder, "run_tower", self.run_tower)
-        monkeypatch.setattr(VideoPlan, "frames", lambda plan: self._frames(frames(plan)))
+        monkeypatch.setattr(VideoPlan, "frames", lambda *given: self._frames(frames(*given)))
 
     def shut_tower(self):
         self._tower_turns = threading.Semaphore(0)

@@ -10,7 +10,6 @@ import pytest
 
 from mmhandoff.adapters.interface import Media
 from mmhandoff.core import InternalError, InvalidRequestError, LeaseLostError, MMHandoffError
-from mmhandoff.server.encoder import uploads
 from tests.support import pieces
 from tests.support.pieces import PIECE_BYTES
 from tests.support.refusals import refused
@@ -228,7 +227,7 @@ async def test_a_file_is_let_go_with_its_request_and_not_left_to_the_collector(r
         files[object()] = media = Media(*fields)
         return media
 
-    monkeypatch.setattr(uploads, "Media", tracked)
+    monkeypatch.setattr("mmhandoff.server.encoder.request.Media", tracked)
     gc.disable()
     try:
         async with rig.here(max_held_bytes=1 << 20) as client:

@@ -18,7 +18,7 @@ class Encoder(synthetic.Encoder):
 
     A recipe may say at which step it is `damaged` or `crashes` the tower. With `claims`, that is
     the number of steps which its headers promise. The engine's arguments may give the seconds that
-    the tower sleeps, `per_call` and `per_patch`.
+    the tower sleeps, `per_call` and `per_patch`, and the step at which it `hangs_at`.
     """
 
     batch_patches = 1024
@@ -28,6 +28,7 @@ class Encoder(synthetic.Encoder):
         self.decoded, self.batches, self.closed = [], [], []  # of (seed, step), and seeds
         self.decode_gates = {}
         self._sleep = [backend.engine_args.get(name, 0) for name in ("per_call", "per_patch")]
+        self._hangs_at = backend.engine_args.get("hangs_at")
 
     def decode_gate(self, seed, step):
         return self.decode_gates.setdefault((seed, step), threading.Event())
@@ -70,6 +71,8 @@ class Encoder(synthetic.Encoder):
         for (spec, step), rows in zip(given, into, strict=True):
             if gate := self.gates.get((spec["seed"], step)):
                 assert gate.wait(60)
+            if step == self._hangs_at:
+                threading.Event().wait()
             if spec.get("crashes") == step:
                 raise RuntimeError("as the test asked")
             seed, model = 1000 * spec["seed"] + step, self.model

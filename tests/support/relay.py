@@ -5,10 +5,11 @@ from contextlib import asynccontextmanager, suppress
 
 
 @asynccontextmanager
-async def relay(target, damage=lambda data, _: data, bytes_per_second=None):
+async def relay(target, damage=lambda data, _: data, bytes_per_second=None, upstream=len):
     """`damage(data, bytes_before)` gives what to pass on, or None to cut the connection.
 
     `target` is called for each connection, since the server may need the relay's address first.
+    `upstream` is shown what the client sends.
     """
     writers, step = [], 1 << (12 if bytes_per_second else 16)
 
@@ -23,12 +24,16 @@ async def relay(target, damage=lambda data, _: data, bytes_per_second=None):
                 await writer.drain()
         writer.close()
 
+    def show(data, _):
+        upstream(data)
+        return data
+
     async def serve(from_client, to_client):
         host, port = target().rsplit(":", 1)
         from_server, to_server = await asyncio.open_connection(host, int(port))
         writers.extend([to_client, to_server])
         await asyncio.gather(
-            pump(from_client, to_server, lambda data, _: data), pump(from_server, to_client, damage)
+            pump(from_client, to_server, show), pump(from_server, to_client, damage)
         )
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)

@@ -141,11 +141,14 @@ def scrape(address):
     }
 
 
-async def until_metric(address, name, condition):
-    """On a thread, since the service may be on this loop. A metric that is absent is None."""
+async def metric(address, name):
+    """On a thread, since the service may be on this loop. One that is absent is None."""
+    return (await asyncio.to_thread(scrape, address)).get(f"mmhandoff_{name}")
 
+
+async def until_metric(address, name, condition):
     async def holds():
-        return condition((await asyncio.to_thread(scrape, address)).get(f"mmhandoff_{name}"))
+        return condition(await metric(address, name))
 
     await eventually(holds)
 

@@ -78,15 +78,10 @@ class VideoPlan:
         """Yield a contiguous [H, W, 3] for `indices[start:stop]`. A repeat is the same array.
 
         Run it to its end, since the last checks come after the last frame. It may call the
-        sampler again, and raises `MispredictedError` if the plan or a frame proves wrong. Parts
-        of a video are right only once all of its parts have been read.
+        sampler again, and raises `MispredictedError` if the plan or a frame proves wrong. Of a video
+        that is read in parts, it is the last part that checks the number of frames.
         """
-        if len(indices := self.indices[start:stop]) < len(self.indices):
-            try:
-                yield from self._read(indices, checks_ends=indices[-1] == self.indices[-1])
-            except UnexpectedFrameError:  # which puts in doubt the parts that were read elsewhere
-                raise MispredictedError("the video's headers led to other frames") from None
-            return
+        indices = self.indices[start:stop]
         if self._scan is not None:
             yield from self._read(indices)
             return
@@ -98,9 +93,9 @@ class VideoPlan:
                 yield frame
             return
         frame = None
-        yield from self._resume(checksums)
+        yield from self._resume(indices, checksums)
 
-    def _resume(self, checksums: Sequence[int]) -> Frames:
+    def _resume(self, indices: Sequence[int], checksums: Sequence[int]) -> Frames:
         """Scan the file, and give the other frames if the plan and those given were right."""
         exact = yield from _plan_by_scan(self._video)
         if exact != self:
@@ -113,15 +108,15 @@ class VideoPlan:
                 exact,
             )
         given = iter(checksums)
-        with closing(exact._read(exact.indices)) as frames:
+        with closing(exact._read(indices)) as frames:
             for frame in frames:
                 if frame is None or (checksum := next(given, None)) is None:
                     yield frame
                 elif checksum != _checksum(frame):
                     raise Replanned("the video's headers led to the wrong frames", exact)
 
-    def _read(self, indices: Sequence[int], checks_ends: bool = True) -> Frames:
-        packet_index = self._video.packet_index
+    def _read(self, indices: Sequence[int]) -> Frames:
+        packet_index, checks_ends = self._video.packet_index, indices[-1] == self.indices[-1]
         scaler = VideoReformatter()
         slot = 0
         with open_track(self._video.files, self._video.limits) as track:

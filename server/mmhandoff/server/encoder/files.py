@@ -61,9 +61,12 @@ class Shelf:
         return (content, validators) if validators and (content := self.by_digest(name)) else None
 
     def by_uuid(self, modality: str, uuid: str) -> chat_pb2.Part | None:
-        """With its files named by digest. They may have gone."""
-        found = self._cache.get(self._key(modality, uuid.encode()))
-        return None if found is None else chat_pb2.Part.FromString(found)
+        """With its files named by digest, if they are all still here."""
+        if (found := self._cache.get(self._key(modality, uuid.encode()))) is None:
+            return None
+        part = chat_pb2.Part.FromString(found)
+        names = [file.digest for file in files_of(part)] or [part.frames.digest]
+        return part if all(map(self.by_digest, names)) else None
 
     def keep(self, content: Content) -> None:
         self._cache.put(self._key("digest", content.digest), content, len(content.data))
