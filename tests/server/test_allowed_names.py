@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from mmhandoff.adapters.interface import Backend
 from mmhandoff.client import AsyncClient, Tls
-from mmhandoff.core import NotAllowedError, UnavailableError
+from mmhandoff.core import Limits, NotAllowedError, UnavailableError
 from mmhandoff.rpc import names
 from mmhandoff.rpc.channels import EncoderChannels
-from tests.support import resolver
+from tests.support import pieces, resolver
 from tests.support.layouts import edit
 from tests.support.refusals import refused
 from tests.support.resolver import NAME, OTHER, A, B, C, certificates, connections_to
@@ -160,3 +161,19 @@ async def test_an_encoders_certificate_may_be_for_the_name_or_for_its_ip(
             else:
                 assert await asyncio.gather(ask(), ask(), ask()) == [rig.expected(VIDEO)] * 3
             await pods.stop(A)
+
+
+async def test_the_pods_of_a_name_share_a_video_under_its_certificate(rig, dns, pods, tmp_path):
+    issued, dns.records[NAME] = certificates(tmp_path, NAME, OTHER), [A, B]
+    trust = {"allow_encoder": (pods.at(NAME),), "tls_ca": issued.ca}
+    backend = Backend(name="", folder=rig.folder, limits=Limits())
+    encoders = {host: pieces.Encoder(backend) for host in (A, B)}
+    for host, encoder in encoders.items():
+        await pods.start(encoder_here, encoder, host, **trust, **issued.of[NAME])
+    await pods.start(prefill_here, rig.engine, C, **trust, **issued.of[OTHER])
+    dns.records[OTHER] = [C]
+    async with AsyncClient(
+        encoder=pods.at(NAME), prefill=pods.at(OTHER), tls=Tls(ca=issued.ca)
+    ) as client:
+        await rig.answers(client, recipe(256, steps=8))
+    assert [len(encoder.decoded) for encoder in encoders.values()] == [4, 4]
