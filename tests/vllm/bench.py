@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.distributed.ec_transfer import ensure_ec_transfer_shutdown
+from vllm.distributed.ec_transfer import ensure_ec_transfer_shutdown, get_ec_transfer
 
 from mmhandoff.adapters.models.hub import model_folder
 from mmhandoff.adapters.vllm import describe, render
@@ -122,6 +122,8 @@ class Bench:
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self._budget = self.scheduler.max_num_scheduled_tokens
         self._steps = []
+        self.is_gated = getattr(self.scheduler.ec_connector, "_is_gated", False)
+        self.start_early(False)
         self.engine.apply_model(self._watch)
 
     @cached_property
@@ -138,6 +140,17 @@ class Bench:
         language = model.get_language_model()
         layer = getattr(language, "model", language).layers[0]
         layer.register_forward_pre_hook(lambda _, args: self._steps.append(args[0].numpy().copy()))
+
+    def start_early(self, is_on):
+        """While it is off, a request waits for all of its rows, so a test chooses the steps."""
+        if self.is_gated:
+            self.scheduler.ec_connector._is_gated = is_on
+
+    @property
+    def held_bytes(self):
+        """In the worker, once it has been told which requests have ended."""
+        self.engine.step()
+        return get_ec_transfer()._fetcher._copies.held_bytes
 
     def render(self, handoff, max_tokens=4):
         return render(handoff, self.target, greedy(max_tokens))
@@ -177,9 +190,20 @@ class Bench:
             raise
         return Run(list(self._steps), outputs[name])
 
+    def until_nothing_is_held(self):
+        deadline = time.monotonic() + 30
+        while self.scheduler.ec_connector and self.held_bytes:
+            assert time.monotonic() < deadline, "rows are still held"
+            time.sleep(0.001)
+
+    def forget_rows(self):
+        """With no request left, those in vLLM's encoder cache and in the worker's."""
+        self.until_nothing_is_held()
+        self.engine.reset_encoder_cache()
+
     def forget(self):
         assert self.engine.reset_prefix_cache()
-        self.engine.reset_encoder_cache()
+        self.forget_rows()
 
     def sweep(self, render_anew, expected, cuts):
         """What differs from the oracle, for each cut at which anything does."""

@@ -6,7 +6,6 @@ import socket
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
-from mmhandoff.adapters.vllm import connector
 from mmhandoff.adapters.vllm.inputs import _table_size
 from mmhandoff.client import Client
 from tests.support.chats import ask, image, video
@@ -50,11 +49,6 @@ def failure_beside(bench, good, bad):
     return rule
 
 
-def held_bytes(bench):
-    bench.engine.step()
-    return get_ec_transfer()._fetcher._kept.used_bytes
-
-
 def test_a_lost_lease_is_refused_even_if_its_rows_are_cached(bench, qwen, files, good):
     with qwen.client.encode(ask(image(files.picture(5, 256, 256)))) as released:
         bench.run(bench.render(released))
@@ -80,9 +74,9 @@ def test_the_allow_list_holds_in_the_worker(bench, good):
 async def test_an_aborted_request_gives_up_its_rows(bench, good):
     name = bench.add(bench.render(good[0]))
     bench.compute(8)
-    assert held_bytes(bench) > 0
+    assert bench.held_bytes > 0
     bench.engine.abort_request([name])
-    await eventually(lambda: held_bytes(bench) == 0)
+    await eventually(lambda: bench.held_bytes == 0)
 
 
 def test_a_frozen_encoder_holds_up_nobody_and_its_death_fails_one_request(
@@ -103,11 +97,11 @@ def test_a_frozen_encoder_holds_up_nobody_and_its_death_fails_one_request(
 
 def test_a_worker_waits_for_a_fetch_only_in_a_step_with_nothing_to_run(bench, good, monkeypatch):
     bench.forget()
-    waits, wait = [], connector.wait
-    monkeypatch.setattr(connector, "wait", lambda *given: (waits.append(given[0]), wait(*given)))
+    waits = []
+    monkeypatch.setattr(get_ec_transfer()._fetcher, "wait_for_news", waits.append)
     bench.add(bench.render(good[0], 6))
     bench.compute(8)
-    assert len(waits[0]) == 1
+    assert waits
     waits.clear()
     bench.add(bench.render(good[0]))
     for _ in range(4):

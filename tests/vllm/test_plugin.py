@@ -141,7 +141,7 @@ def test_a_prefix_hit_may_end_in_a_video_or_cover_it(bench, qwen, files, rate):
             name = bench.add(bench.render(handoff))
             bench.compute(hit + 1)
             bench.engine.abort_request([name])
-            bench.engine.reset_encoder_cache()
+            bench.forget_rows()
             run = bench.run(bench.render(handoff))
             assert (run.cached_tokens, run.differences(expected)) == (hit, [])
 

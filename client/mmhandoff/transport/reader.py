@@ -6,12 +6,13 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import starmap
+from typing import TypeVar
 
 import grpc
 import numpy as np
@@ -39,8 +40,10 @@ from mmhandoff.v1 import encoder_pb2, tensor_pb2
 _log = logging.getLogger("mmhandoff.transport")
 # One thread, since each thread's allocator would keep a window's worth of memory for itself.
 _GATHERER = ThreadPoolExecutor(1, thread_name_prefix="gather")
+_MOST_LENT_BYTES = 64 << 20  # at once, so that a step can begin while the rest is copied
 
 _Route = tuple[Receiver, tensor_pb2.Location]
+_Reader = TypeVar("_Reader", bound="RowReader")
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class _Transfer:
     ready: int = 0  # the row up to which `rows` can be read
     awaited: int = 0  # the `ready` that the latest window needs
 
+    def unmap(self) -> None:
+        self.mapped, self.rows = None, np.empty(0)
+
 
 def _is_usable(route: _Route) -> bool:
     receiver, location = route
@@ -89,13 +95,13 @@ class RowReader:
         model = checked.handoff.model
         self._row_bytes = model.row_width * ROW_DTYPES[model.dtype].itemsize
         self._first_token = 0
-        self._buffered_at = 0.0
+        self._buffered_at = self._counted_until = 0.0
         self._final_at = 0.0  # of the latest rows to arrive
         self._held = ExitStack()
         self._progress = asyncio.Event()
         self._fetching: asyncio.Task[None] | None = None
 
-    async def __aenter__(self) -> RowReader:
+    async def __aenter__(self: _Reader) -> _Reader:
         if admit := self._intake.admit:
             for address in {each.lease.address for each in self._transfers.values()}:
                 await admit(address)
@@ -117,7 +123,8 @@ class RowReader:
     async def __aexit__(self, *_: object) -> None:
         with self._held:
             # An error's traceback keeps this reader, which must not keep a dead encoder's memory.
-            self._held.callback(self._unmap)
+            for transfer in self._transfers.values():
+                self._held.callback(transfer.unmap)
             if self._fetching:
                 self._fetching.cancel()
                 await outlast(self._fetching)
@@ -170,11 +177,8 @@ class RowReader:
         for index, rows, _ in window.placements:
             if (transfer := self._transfers.get(index)) is None:
                 self.credit(0, "inline")
-            while transfer and transfer.ready < rows.stop:
-                if self._fetching.done():
-                    self._fetching.result()
-                transfer.awaited = rows.stop
-                await self._wait_for_progress()
+            else:
+                await self._wait_until(transfer, rows.stop, self._fetching)
         return [
             self._transfers[index].rows if index in self._transfers else item.rows.array()
             for index, item in enumerate(self._checked.handoff.items)
@@ -194,20 +198,28 @@ class RowReader:
             if seconds > 0:  # a 0.1.0 SDK would write a `vision` of 0 over the encoder's
                 self.waits[stage] = self.waits.get(stage, 0) + seconds
 
+    async def _wait_until(self, transfer: _Transfer, row: int, task: asyncio.Task[None]) -> None:
+        while transfer.ready < row:
+            if task.done():
+                task.result()
+            transfer.awaited = row
+            await self._wait_for_progress()
+
     async def _wait_for_progress(self) -> None:
         began = time.monotonic()
         self._progress.clear()
         await self._progress.wait()
-        now = time.monotonic()
+        self.count_wait(began)
+
+    def count_wait(self, began: float) -> None:
+        """From then until now, less what a wait for another item has counted."""
+        began, now = max(began, self._counted_until), time.monotonic()
+        self._counted_until = now
         ends = {"buffer": self._buffered_at, "vision": self._final_at, "fetch": now}
         for stage, end in ends.items():
             seconds = max(0.0, min(end, now) - began)
             self.credit_waits({stage: seconds})
             began += seconds
-
-    def _unmap(self) -> None:
-        for transfer in self._transfers.values():
-            transfer.mapped, transfer.rows = None, np.empty(0)
 
     def _first_call(self, transfer: _Transfer) -> FetchCall:
         """Rows that are read in place cost nothing to ask for, so one call can confirm and pin."""
@@ -241,21 +253,17 @@ class RowReader:
             each.pin or self._call(each, range(row, each.item.num_pads))
             for each, row in needed.items()
         ]
-        await self._find_memory(list(needed))
+        await self._find_memory(list(needed), self._held)
         for transfer, call in zip(needed, calls, strict=True):
             transfer.ready = needed[transfer]
-            try:
-                await self._receive(transfer, call)
-            except (CorruptDataError, UnavailableError) as error:
-                call.close()
-                await self._resume(transfer, error)
+            await self._receive_or_resume(transfer, call)
 
-    async def _find_memory(self, transfers: list[_Transfer]) -> None:
+    async def _find_memory(self, transfers: list[_Transfer], held: ExitStack) -> None:
         for transfer in transfers:
             receiver, location = transfer.routes[0]
             if isinstance(receiver, InPlace):
                 transfer.mapped = receiver.map(location, transfer.item.rows)
-                self._held.callback(transfer.mapped.release)
+                held.callback(transfer.mapped.release)
                 if not isinstance(transfer.mapped.rows, int):
                     transfer.rows = transfer.mapped.rows
         copied, buffers = [each for each in transfers if not each.mapped], self._intake.buffers
@@ -265,22 +273,28 @@ class RowReader:
 
         def grant(slots: list[Slot]) -> None:  # private memory, which needs no opening
             for transfer, slot in zip(copied, slots, strict=True):
-                self._held.callback(buffers.free, slot)
+                held.callback(buffers.free, slot)
                 transfer.rows = slot.array(transfer.item.rows)
 
         buffers.require_room(sizes)
         await buffers.reserve(lambda: sizes, grant)
         self._buffered_at = time.monotonic()
 
-    async def _resume(self, transfer: _Transfer, error: MMHandoffError) -> None:
+    async def _receive_or_resume(self, transfer: _Transfer, call: FetchCall) -> None:
+        try:
+            await self._receive(transfer, call)
+        except (CorruptDataError, UnavailableError) as error:
+            call.close()
+            await self._resume(transfer, call.rows.stop, error)
+
+    async def _resume(self, transfer: _Transfer, stop: int, error: MMHandoffError) -> None:
         """Once, from the last verified row, and by the next transport if there is one."""
         if transfer.mapped:
             raise error
         transfer.routes = transfer.routes[1:] or transfer.routes
         name = transfer.routes[0][0].name
         _log.warning("resuming a fetch at row %d by %s after %s", transfer.ready, name, error.rule)
-        rest = range(transfer.ready, transfer.item.num_pads)
-        await self._receive(transfer, self._call(transfer, rest))
+        await self._receive(transfer, self._call(transfer, range(transfer.ready, stop)))
 
     async def _receive(self, transfer: _Transfer, call: FetchCall) -> None:
         receiver, location = transfer.routes[0]
@@ -313,3 +327,57 @@ class RowReader:
         call = FetchCall(channel, lease.address, request, timeout, self._intake.token)
         self._held.callback(call.close)
         return call
+
+
+class RangeReader(RowReader):
+    """For a receiver that keeps rows itself, and asks for the ranges that it lacks."""
+
+    def __init__(self, checked: CheckedHandoff, intake: Intake) -> None:
+        super().__init__(checked, intake)
+        self._pinned: dict[int, _Transfer] = {}
+
+    async def pin(self, rows_by_index: Mapping[int, range]) -> None:
+        """Let `lend` give these rows even after their leases have ended.
+
+        Each has a Fetch that is left unread. That moves no rows, except in the gRPC stream, where
+        an encoder sends as far ahead as flow control lets it.
+        """
+        calls = {
+            index: self._call(self._transfers[index], rows) for index, rows in rows_by_index.items()
+        }
+        for index, call in calls.items():
+            await call.confirm(self._checked.handoff.model, self._transfers[index].item)
+            self._pinned[index] = replace(self._transfers[index], pin=call)
+
+    async def lend(
+        self, index: int, rows: range, step: int
+    ) -> AsyncGenerator[tuple[Array, range], None]:
+        """The item's tensor and the rows that are new in it, as each multiple of `step` is passed.
+
+        Copy them, and then call `verify`. If `rows` begin among pinned ones, all of those come in
+        their place, since a pin can be read only once. Several items may be lent at a time.
+        """
+        if (pinned := self._pinned.get(index)) and pinned.pin and rows.start in pinned.pin.rows:
+            self._transfers[index] = self._pinned.pop(index)
+        transfer = self._transfers[index]
+        call, transfer.pin = transfer.pin or self._call(transfer, rows), None
+        with ExitStack() as held:
+            held.callback(call.close)
+            held.callback(transfer.unmap)
+            await self._find_memory([transfer], held)
+            transfer.ready = lent = call.rows.start
+            task = asyncio.create_task(self._receive_or_resume(transfer, call))
+            task.add_done_callback(lambda _: self._progress.set())
+            try:
+                while lent < call.rows.stop:
+                    due = min(lent - lent % step + step, call.rows.stop)
+                    await self._wait_until(transfer, due, task)
+                    stop = min(transfer.ready, due + _MOST_LENT_BYTES // self._row_bytes)
+                    yield transfer.rows, range(lent, stop)
+                    lent = stop
+            finally:
+                task.cancel()
+                await outlast(task)
+
+    def _first_call(self, transfer: _Transfer) -> FetchCall:
+        return self._call(transfer, range(0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -88,7 +88,7 @@ class VllmEngine:
             asking = None
             async for output in outputs:
                 if asking is None:  # beside the answer, so that only its last token waits
-                    asking = asyncio.create_task(self._credit(checked, rows, params))
+                    asking = asyncio.create_task(self._credit(checked, rows, params, output))
                     at_end.push_async_callback(asyncio.wait, [asking], timeout=_ASKING_SECONDS)
                 for step in steps(output, sampling.top_logprobs):
                     yield step
@@ -120,16 +120,18 @@ class VllmEngine:
                 raise bad_schema("no token could continue the answer; see vLLM's log") from None
             raise
 
-    async def _credit(self, checked: CheckedHandoff, rows: RowSource, params: Any) -> None:
+    async def _credit(
+        self, checked: CheckedHandoff, rows: RowSource, params: Any, first: Any
+    ) -> None:
         """What the workers say that they fetched. It is called at the first token."""
         if not self._fetches_in_workers(checked):
             return
         with suppress(Exception):  # the answer itself reports an engine that has died
             costs = await calls.fetch_costs(self._llm, self._target, params)
-            # Where they cannot be asked, the token shows that one of them has had every row.
-            leased = (i.rows for i in checked.handoff.items if isinstance(i.rows.source, Lease))
-            counts = [cost["bytes"] for cost in costs] or [each.num_bytes for each in leased]
-            rows.credit(sum(counts), "vllm_worker")
+            # Where they cannot be asked, the token shows only that they had the rows past the hit.
+            counts = [cost["bytes"] for cost in costs]
+            if total := sum(counts or _leased_bytes(checked, first.num_cached_tokens or 0)):
+                rows.credit(total, "vllm_worker")
             if costs and isinstance(rows, TimedRowSource):
                 rows.credit_waits(costs[0]["waits"])
 
@@ -150,6 +152,12 @@ class VllmEngine:
         )
         rows.verify()
         return prompt, params
+
+
+def _leased_bytes(checked: CheckedHandoff, first_token: int) -> Iterator[int]:
+    for index, rows, _ in checked.window(first_token, checked.num_tokens).placements:
+        if isinstance((handle := checked.handoff.items[index].rows).source, Lease):
+            yield (rows.stop - rows.start) * handle.num_bytes // handle.shape[0]
 
 
 async def _raise_if_unmade(checked: CheckedHandoff, rows: RowSource) -> None:

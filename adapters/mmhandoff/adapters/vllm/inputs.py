@@ -10,6 +10,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,12 @@ from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.families import family_of
 from mmhandoff.adapters.models.placement import extent, item_hashes, positions_through_next
 from mmhandoff.adapters.vllm.plugin import ORDER, POSITIONS, ROWS
+from mmhandoff.adapters.vllm.stretches import STRETCH_ROWS, Stretch
 from mmhandoff.adapters.vllm.target import Target
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InvalidHandoffError, LimitExceededError
 from mmhandoff.core.handoff import Item
-from mmhandoff.core.tensor import Array
+from mmhandoff.core.tensor import Array, Lease
 
 
 def engine_input(
@@ -44,7 +46,7 @@ def engine_input(
     max_tokens: int | None = None,
     order: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`rows` has each item's tensor, and is copied. With None, the connector must bring them.
+    """`rows` has each item's tensor, and is copied. With None, the connector brings leased ones.
 
     An `order` for the connector rides in the first item. With no `max_tokens`, the answer may run
     to the end of the context.
@@ -55,7 +57,7 @@ def engine_input(
     if not handoff.items:
         return tokens_input(token_ids, cache_salt=salt)
 
-    features = _features(checked, target)
+    features = _features(checked, target, rows)
     positions = positions_through_next(checked)
     if handoff.mrope:
         _require_in_table(positions, target, max_tokens)
@@ -66,13 +68,6 @@ def engine_input(
     if order is not None:
         text = bytearray(json.dumps(order).encode())
         features[0].data[ORDER] = _metadata(torch.frombuffer(text, dtype=torch.uint8))
-    for feature, own in zip(features, rows or (), strict=rows is not None):
-        tensor = to_torch(own.copy())
-        if target.stock_model is None:
-            feature.data[ROWS] = MultiModalFieldElem(tensor, MultiModalBatchedField())
-        else:
-            flat = MultiModalFlatField(slices=[slice(0, len(tensor))])
-            feature.data[f"{feature.modality}_embeds"] = MultiModalFieldElem(tensor, flat)
 
     def by_modality(name: str) -> dict[str, list[Any]]:
         grouped = defaultdict(list)
@@ -84,7 +79,10 @@ def engine_input(
     rendered = mm_input(token_ids, items, hashes, by_modality("mm_position"), cache_salt=salt)
     rendered["skip_mm_cache"] = True  # it mirrors the processor's cache, which never saw these
     if rows is None:
-        rendered["mm_metadata_only"] = {name: set(range(len(hashes[name]))) for name in hashes}
+        rendered["mm_metadata_only"] = {
+            modality: {index for index, name in enumerate(names) if Stretch.named(name)}
+            for modality, names in hashes.items()
+        }
     return rendered
 
 
@@ -97,14 +95,6 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
             "token_ids",
         )
     for index, item in enumerate(checked.handoff.items):
-        # vLLM would leave such a request waiting for ever.
-        if item.num_pads > target.max_item_rows:
-            raise LimitExceededError(
-                "limit.item_rows",
-                f"items[{index}] has {item.num_pads} rows but vLLM takes {target.max_item_rows} "
-                "at once; raise max_num_batched_tokens, and encoder_cache_size if it is set",
-                f"items[{index}].rows",
-            )
         if item.retention_mask is not None and target.stock_model is not None:
             raise InvalidHandoffError(
                 "engine.plugin_needed",
@@ -145,23 +135,55 @@ def _table_size(folder: str, model_type: str) -> int:
     return trained if family_of(model_type).interleaves_mrope else 4 * trained
 
 
-def _features(checked: CheckedHandoff, target: Target) -> list[Any]:
-    """The items in prompt order, as the engine will hold them, but with no rows."""
-    features = []
-    for item, key in zip(checked.handoff.items, item_hashes(checked), strict=True):
+def _features(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | None) -> list[Any]:
+    """The inputs in prompt order, as the engine will hold them."""
+    features, items = [], checked.handoff.items
+    for index, (item, key) in enumerate(zip(items, item_hashes(checked), strict=True)):
+        is_fetched = rows is None and isinstance(item.rows.source, Lease)
+        # A stock model derives positions from an input's grid, so it needs whole items.
+        step = STRETCH_ROWS if is_fetched and target.stock_model is None else item.num_pads
+        _require_schedulable(index, item, min(step, item.num_pads), target)
         span = extent(item, target.model.format)
-        is_embed = None
-        if span.length > item.num_pads:
-            is_embed = torch.from_numpy(checked.window(span.offset, span.stop).media_mask)
-        features.append(
-            MultiModalFeatureSpec(
-                data=MultiModalKwargsItem({} if target.stock_model is None else _grid(item)),
-                modality=item.modality,
-                identifier=key.hex(),
-                mm_position=PlaceholderRange(span.offset, span.length, is_embed),
+        is_pad = checked.window(span.offset, span.stop).media_mask
+        cuts = [0, *np.flatnonzero(is_pad)[step::step].tolist(), span.length]
+        for number, (start, stop) in enumerate(pairwise(cuts)):
+            fields = {} if target.stock_model is None else _grid(item)
+            if is_fetched:
+                own = range(item.num_pads)[number * step : (number + 1) * step]
+                identifier = Stretch(key.hex(), own).identifier
+            else:
+                fields |= _rows(item, item.rows.array() if rows is None else rows[index], target)
+                identifier = key.hex()
+            mask = is_pad[start:stop]
+            is_embed = None if mask.all() else torch.from_numpy(mask.copy())
+            features.append(
+                MultiModalFeatureSpec(
+                    data=MultiModalKwargsItem(fields),
+                    modality=item.modality,
+                    identifier=identifier,
+                    mm_position=PlaceholderRange(span.offset + start, stop - start, is_embed),
+                )
             )
-        )
     return features
+
+
+def _require_schedulable(index: int, item: Item, rows_at_once: int, target: Target) -> None:
+    """vLLM would leave such a request waiting for ever."""
+    if rows_at_once > target.max_item_rows:
+        raise LimitExceededError(
+            "limit.item_rows",
+            f"items[{index}] has {item.num_pads} rows but vLLM takes {target.max_item_rows} "
+            "at once; raise max_num_batched_tokens, and encoder_cache_size if it is set",
+            f"items[{index}].rows",
+        )
+
+
+def _rows(item: Item, rows: Array, target: Target) -> dict[str, Any]:
+    tensor = to_torch(rows.copy())
+    if target.stock_model is None:
+        return {ROWS: MultiModalFieldElem(tensor, MultiModalBatchedField())}
+    flat = MultiModalFlatField(slices=[slice(0, len(tensor))])
+    return {f"{item.modality}_embeds": MultiModalFieldElem(tensor, flat)}
 
 
 def _grid(item: Item) -> dict[str, Any]:
