@@ -218,6 +218,17 @@ async def test_a_peer_whose_tower_hangs_is_given_up_and_then_avoided(rig, monkey
         assert client.backends[peer].prepared == [seed_of(first)]
 
 
+async def test_a_peer_whose_pixels_are_spent_does_not_keep_the_lead_waiting(rig):
+    async with fleet(rig, {}, {"max_pixel_bytes": 1}, kind=synthetic.Encoder) as client:
+        lead, peer = addresses = list(client.backends)
+        blocking, page = islice(at_home(peer, addresses), 2)
+        gate = client.backends[peer].gate(seed_of(blocking), 0)
+        async with await client.encode(request(blocking), early=True):
+            await rig.answers(client, led_by(lead, addresses), page)
+            gate.set()
+        assert await metric(client.pages[peer], "refusals_total:media.out_of_memory") == 1
+
+
 async def test_work_for_peers_does_not_turn_a_caller_away(rig):
     async with fleet(rig, {}, {"max_requests": 1}) as client:
         lead, peer = addresses = list(client.backends)

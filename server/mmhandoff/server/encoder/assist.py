@@ -29,6 +29,9 @@ async def assisting(
         raise InvalidHandoffError("assist.other_model", "this encoder has another model", "model")
     if len(conversation.media) != 1:
         raise invalid("chat", f"has {len(conversation.media)} media parts, but must have one")
+    # Such a back end keeps the pixels of items that it has asked others for, maybe of this caller.
+    if (whole := pipeline.context.whole_items) and whole.pixels.used_bytes >= whole.pixels.size:
+        raise OverloadedError("media.out_of_memory", "there is no room for pixels at present")
     conversation = replace(
         conversation, modalities=conversation.modalities.union(assignment.modalities)
     )

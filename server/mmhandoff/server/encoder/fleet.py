@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ from mmhandoff.v1 import chat_pb2, encoder_pb2, handoff_pb2, model_pb2, tensor_p
 _log = logging.getLogger("mmhandoff.server")
 
 _MAX_ENCODERS = 1024  # of a request's list, and of those that are being avoided
-_CALLS_PER_PEER = 8  # at once, for one request: enough to fill a batch of that peer's tower
+CALLS_PER_PEER = 8  # at once, for one request: enough to fill a batch of that peer's tower
 _LOST_SECONDS, _UNFIT_SECONDS = 5.0, 60.0  # for which a peer is avoided
 _LOST = (UnavailableError, DeadlineExceededError, CorruptDataError)
 _UNFIT = ("lease.encoder_not_allowed", "auth.token", "rpc.unimplemented", "assist.other_model")
@@ -57,6 +57,27 @@ class Order:
     advance: Callable[[int], object] = lambda _: None  # with the number of rows that have arrived
 
 
+class Line:
+    """One request's calls to one peer. They queue at its tower, so any one's rows are progress."""
+
+    def __init__(self) -> None:
+        self.places = asyncio.Semaphore(CALLS_PER_PEER)
+        self._calls: set[Patience] = set()
+
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        with Patience("assist.stalled", "a peer took nothing and gave nothing", seconds) as call:
+            self._calls.add(call)
+            try:
+                yield
+            finally:
+                self._calls.remove(call)
+
+    def renew(self) -> None:
+        for call in self._calls:
+            call.renew()
+
+
 class Fleet:
     def __init__(self, settings: EncoderSettings, model: ModelIdentity, metrics: Metrics) -> None:
         self.model = wire.write(model, model_pb2.ModelIdentity)
@@ -65,33 +86,30 @@ class Fleet:
         self._receiver = GrpcReceiver()
         self._outcomes = metrics.assists.labels
         self._avoided_until: dict[str, float] = {}
+        self._warned: deque[tuple[str, str, int]] = deque(maxlen=64)
 
     def usable(self, addresses: Sequence[str]) -> list[str]:
         now = time.monotonic()
         return [each for each in addresses if self._avoided_until.get(each, 0) <= now]
 
-    async def ask(
-        self,
-        address: str,
-        assignment: encoder_pb2.Assignment,
-        contents: Sequence[Content],
-        order: Order,
-        token: str | None,
-    ) -> bytes | None:
+    async def ask(self, address: str, errand: Errand, order: Order) -> bytes | None:
         """The retention mask, which may be empty, once every row has come. None if it failed."""
-        what = "a peer took nothing and gave nothing"
-        try:
-            with Patience("assist.stalled", what, self._settings.media_timeout) as patience:
-                call: Any = (await self._channel(address)).stream_stream(
-                    "/mmhandoff.v1.EncoderService/Assist",
-                    encoder_pb2.AssistRequest.SerializeToString,
-                )(metadata=outgoing(token))
-                with closing(RowStream(call, address, range(len(order.into)))) as stream:
-                    await _send(call, assignment, contents, patience)
-                    mask = await self._receive(stream, order, patience)
-        except MMHandoffError as error:
-            self._note(address, error)
-            return None
+        line = errand.team.lines[address]
+        async with line.places:
+            if not self.usable([address]):
+                return None
+            try:
+                with line.waiting(self._settings.media_timeout):
+                    call: Any = (await self._channel(address)).stream_stream(
+                        "/mmhandoff.v1.EncoderService/Assist",
+                        encoder_pb2.AssistRequest.SerializeToString,
+                    )(metadata=outgoing(errand.team.token))
+                    with closing(RowStream(call, address, range(len(order.into)))) as stream:
+                        await _send(call, errand.assignment(address, order), errand.contents, line)
+                        mask = await self._receive(stream, order, line)
+            except MMHandoffError as error:
+                self._note(address, error)
+                return None
         self._outcomes("done").inc()
         return mask
 
@@ -101,9 +119,9 @@ class Fleet:
         await self._channels.admit(address)
         return self._channels(address)
 
-    async def _receive(self, stream: RowStream, order: Order, patience: Patience) -> bytes:
+    async def _receive(self, stream: RowStream, order: Order, line: Line) -> bytes:
         def advance(num_rows: int) -> None:
-            patience.renew()
+            line.renew()
             order.advance(num_rows)
 
         held, due = await stream.held(), (order.into.dtype.name, order.into.shape)
@@ -118,7 +136,9 @@ class Fleet:
     def _note(self, address: str, error: MMHandoffError) -> None:
         """A file's own fault is no reason to avoid a peer. This encoder will meet it too."""
         self._outcomes("failed").inc()
-        if self.usable([address]):
+        # A peer that is full refuses every item of every request.
+        if (warning := (address, error.rule, int(time.monotonic() / 10))) not in self._warned:
+            self._warned.append(warning)
             hint = "; see --allow-encoder" if isinstance(error, NotAllowedError) else ""
             _log.warning("working without %.100r after %s%s", address, error.rule, hint)
         if error.rule in _UNFIT or isinstance(error, _LOST):
@@ -141,9 +161,7 @@ class Team:
         self.is_worthwhile = False  # until the request's size is known
         fitting = (each for each in addresses[:_MAX_ENCODERS] if len(each) < 300)
         self.own, *self._others = dict.fromkeys(fitting) or [""]
-        self.places = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_CALLS_PER_PEER)
-        )
+        self.lines = defaultdict[str, Line](Line)
 
     @property
     def others(self) -> list[str]:
@@ -172,21 +190,15 @@ class Errand:
 
     async def run(self, address: str, order: Order) -> bytes | None:
         """As `Fleet.ask`."""
-        team = self.team
-        async with team.places[address]:
-            if team.fleet.usable([address]):
-                assignment = self._assignment(address, order)
-                mask = await team.fleet.ask(address, assignment, self.contents, order, team.token)
-                if mask is not None:
-                    return mask
-        self.failed.add(address)
-        return None
+        if (mask := await self.team.fleet.ask(address, self, order)) is None:
+            self.failed.add(address)
+        return mask
 
     @property
     def _name(self) -> bytes:
         return name_of(self.part) or self.contents[0].digest
 
-    def _assignment(self, address: str, order: Order) -> encoder_pb2.Assignment:
+    def assignment(self, address: str, order: Order) -> encoder_pb2.Assignment:
         team, conversation = self.team, self.conversation
         message = chat_pb2.ChatMessage(role="user", parts=[by_digests(self.part, self.contents)])
         chat = chat_pb2.Chat(
@@ -207,13 +219,13 @@ class Errand:
 
 
 async def _send(
-    call: Any, assignment: encoder_pb2.Assignment, contents: Sequence[Content], patience: Patience
+    call: Any, assignment: encoder_pb2.Assignment, contents: Sequence[Content], line: Line
 ) -> None:
     with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the first read will say why
         await call.write(encoder_pb2.AssistRequest(assignment=assignment))
         for data in asked_for([each.data for each in contents], await call.initial_metadata()):
             await call.write(encoder_pb2.AssistRequest(data=data))
-            patience.renew()
+            line.renew()
         await call.done_writing()
 
 

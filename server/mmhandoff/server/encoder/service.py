@@ -17,7 +17,7 @@ from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.assist import assisting
 from mmhandoff.server.encoder.failures import naming
 from mmhandoff.server.encoder.files import Shelf
-from mmhandoff.server.encoder.fleet import Fleet
+from mmhandoff.server.encoder.fleet import CALLS_PER_PEER, Fleet
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, State
 from mmhandoff.server.encoder.pipeline import Pipeline, features_of
 from mmhandoff.server.encoder.request import Conversation, read_chat
@@ -71,7 +71,7 @@ class EncoderService:
         self._store = store = Store(arena, settings.cache_bytes, settings.lease_seconds)
         self.admission = Admission(settings.max_requests)
         # Apart, so that work for peers never has a caller turned away.
-        self._assists = Admission(settings.max_requests)
+        self._assists = Admission(settings.max_requests * CALLS_PER_PEER)
         self.metrics = metrics = Metrics()
         metrics.gauge("held_bytes", "Rows reserved, leased or pinned.", lambda: store.held_bytes)
         metrics.gauge("cached_bytes", "Rows that only the cache holds.", lambda: arena.cached_bytes)
