@@ -13,7 +13,6 @@ from tests.tools.command import mmhandoff
 
 BOTH = {"ENCODER": "e:1 e:2", "PREFILL": "p:1 p:2"}
 LISTS = {"encoder": ["e:1", "e:2"], "prefill": ["p:1", "p:2"]}
-STARTED = {"encoder": None, "prefill": None}
 
 
 class Reached(Exception):
@@ -50,12 +49,11 @@ def addresses_of(monkeypatch, command, variables):
         ("dynamo generate", ["prefill"]),
     ],
 )
-def test_every_command_takes_lists_by_flag_or_variable(monkeypatch, tmp_path, command, names):
+def test_every_command_takes_lists_and_a_flag_wins(monkeypatch, tmp_path, command, names):
     monkeypatch.chdir(tmp_path)
     flags = "".join(f" --{name} {address}" for name in names for address in LISTS[name])
     expected = {name: LISTS[name] for name in names}
     assert addresses_of(monkeypatch, command + flags, dict.fromkeys(BOTH, "other:1")) == expected
-    assert addresses_of(monkeypatch, command, BOTH) == expected
 
 
 @pytest.mark.parametrize(
@@ -63,17 +61,12 @@ def test_every_command_takes_lists_by_flag_or_variable(monkeypatch, tmp_path, co
     [
         ("dynamo encode", {}, {"encoder": ["127.0.0.1:50051"]}),
         ("dynamo generate", {}, {"prefill": ["127.0.0.1:50052"]}),
-        ("run x", {"ENCODER": "e:1"}, STARTED),
-        ("run x --model m", BOTH, STARTED),
-        ("run x --chunk-tokens 8", BOTH, STARTED),
-        ("serve --listen 127.0.0.1:0 --allow-media-host h", BOTH, STARTED),
-        ("run x", BOTH | {"MODEL": "m"}, LISTS),
-        ("run x --encoder a:1", BOTH, LISTS | {"encoder": ["a:1"]}),
+        ("dynamo encode", BOTH, {"encoder": LISTS["encoder"]}),
+        ("dynamo generate", BOTH, {"prefill": LISTS["prefill"]}),
+        ("run x", BOTH, {"encoder": None, "prefill": None}),
     ],
 )
-def test_variables_that_are_meant_for_another_command_are_left_alone(
-    monkeypatch, command, variables, expected
-):
+def test_only_the_workers_take_addresses_from_variables(monkeypatch, command, variables, expected):
     assert addresses_of(monkeypatch, command, variables) == expected
 
 

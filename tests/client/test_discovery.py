@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from mmhandoff.client import AsyncClient, Client, Tls
-from mmhandoff.client.connections import Connections, Deadline
+from mmhandoff.client.connections import Connections
 from mmhandoff.client.encoders import EncoderPeer
 from mmhandoff.client.peers import Peers
 from mmhandoff.core import DeadlineExceededError, UnavailableError
@@ -140,13 +140,19 @@ async def test_a_resolver_that_never_answers_does_not_outlast_the_deadline(rig, 
     dns.freeze(NAME)
     async with (
         encoder_here(rig.encoder) as encoder,
-        AsyncClient(encoder=encoder, prefill=f"{NAME}:1") as client,
-        await client.encode(request(VIDEO)) as handoff,
+        AsyncClient(encoder=encoder) as owner,
+        await owner.encode(request(VIDEO)) as handoff,
+        AsyncClient(encoder=f"{NAME}:1", prefill=f"{NAME}:2") as client,
     ):
         for call in (
             lambda: client.generate(handoff, timeout=0.05).result(),
             lambda: client.check(handoff, timeout=0.05),
-            lambda: peers_at(f"{NAME}:1").current(Deadline(0.05)),
+            lambda: client.chat(request(VIDEO), timeout=0.05).result(),
+            lambda: client.fetch(handoff, timeout=0.05),
+            lambda: client.renew(handoff, timeout=0.05),
+            lambda: client.release(handoff, timeout=0.05),
+            lambda: client.encoder_info(timeout=0.05),
+            lambda: client.prefill_info(timeout=0.05),
         ):
             with refused("rpc.deadline_exceeded", "resolver", NAME, kind=DeadlineExceededError):
                 await call()
@@ -216,6 +222,18 @@ async def test_a_block_releases_its_lease_on_a_pod_that_has_left(rig, dns, pods,
             await dns.change(NAME, [B])
             assert await home_of(client, 0) == pods.at(B)
             assert (await a.encoder_info()).held_bytes
+        assert not (await a.encoder_info()).held_bytes
+
+
+async def test_a_bare_handoff_still_finds_a_pod_that_has_left(rig, dns, pods):
+    await pods.start(encoder_here, rig.encoder, A, B)
+    dns.records[NAME] = [A]
+    async with AsyncClient(encoder=pods.at(NAME)) as client, AsyncClient(encoder=pods.at(A)) as a:
+        handoff = (await client.encode(request(VIDEO))).handoff
+        await dns.change(NAME, [B])
+        assert await client.renew(handoff) == 60
+        assert not (await client.fetch(handoff)).leases
+        await client.release(handoff)
         assert not (await a.encoder_info()).held_bytes
 
 

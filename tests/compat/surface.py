@@ -25,6 +25,11 @@ from tests.support.services import ROOT
 
 PATH = ROOT / "tests/compat/surface.txt"
 RELEASED = sorted(PATH.parent.glob("golden/*/surface.txt"))
+# These took one value when they were released. Their lines stay, and each has another beside it.
+_RELEASED_SINGLE = {
+    *(f"mmhandoff {name}(--prefill)" for name in ("check", "run", "serve", "dynamo generate")),
+    "mmhandoff dynamo encode(--encoder)",
+}
 _PROTOCOL_METHODS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__next__", "__anext__"}
 
 
@@ -83,6 +88,8 @@ def _arguments(path, function):
 
 
 def _shown(default):
+    if isinstance(default, list) and len(default) == 1:  # of a flag that may be repeated
+        return _shown(default[0])
     if isinstance(default, PurePath):
         return repr(os.fspath(default))
     is_plain = isinstance(default, str | bytes | int | float | tuple | None)
@@ -129,7 +136,10 @@ def describe_command(path, command):
         is_argument = each in arguments
         names = [f"argument {arguments.index(each)}"] if is_argument else each.opts
         kind = "switch" if getattr(each, "is_flag", False) else "value"
-        kind += ", repeatable" * (each.multiple or each.nargs == -1)
+        if each.multiple and f"{path}({names[0]})" in _RELEASED_SINGLE:
+            facts[f"{path}({names[0]}) may be repeated"] = "name"
+        else:
+            kind += ", repeatable" * (each.multiple or each.nargs == -1)
         default = "required" if each.required else f"default {_shown(each.default)}"
         for name in [*names, *each.secondary_opts]:
             facts[f"{path}({name})"] = f"{kind}, {default}"

@@ -145,30 +145,34 @@ class AsyncClient:
     async def fetch(self, handoff: Handoff, *, timeout: float | None = None) -> Handoff:
         """The same handoff with its rows inline, read from one of this client's encoders."""
         deadline = Deadline(timeout)
-        return await self._encoders.holder(handoff, lambda peer: peer.fetch(handoff, deadline.left))
+        return await self._encoders.holder(
+            handoff, lambda peer: peer.fetch(handoff, deadline.left), deadline
+        )
 
     async def renew(self, handoff: Handoff, *, timeout: float | None = None) -> float:
         """Restart the clock of the handoff's leases, and return the seconds that they now have."""
         deadline = Deadline(timeout)
-        return await self._encoders.holder(handoff, lambda peer: peer.renew(handoff, deadline.left))
+        return await self._encoders.holder(
+            handoff, lambda peer: peer.renew(handoff, deadline.left), deadline
+        )
 
     async def release(self, handoff: Handoff, *, timeout: float | None = None) -> None:
         """End the handoff's leases. A fetch that is under way still finishes."""
-        await self._encoders.release(handoff, Deadline(timeout).left)
+        await self._encoders.release(handoff, Deadline(timeout))
 
     async def encoder_info(
         self, *, timeout: float | None = None
     ) -> encoder_pb2.EncoderServiceInfoResponse:
         """From the first of the encoders that answers."""
         deadline = Deadline(timeout)
-        return await self._encoders.any(lambda peer: peer.info(deadline.left))
+        return await self._encoders.any(lambda peer: peer.info(deadline.left), deadline)
 
     async def prefill_info(
         self, *, timeout: float | None = None
     ) -> prefill_pb2.PrefillServiceInfoResponse:
         """From the first of the prefill services that answers."""
         deadline = Deadline(timeout)
-        return await self._prefill.any(lambda peer: peer.info(deadline.left))
+        return await self._prefill.any(lambda peer: peer.info(deadline.left), deadline)
 
     async def close(self) -> None:
         """Cancel this client's streams and close its connections."""

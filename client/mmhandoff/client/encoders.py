@@ -184,7 +184,7 @@ class Encoders:
 
     async def encode(self, upload: ChatUpload, early: bool, deadline: Deadline) -> AsyncEncoded:
         """The home of the chief item leads. If it lacks a uuid, the others are asked in turn."""
-        peers = {peer.address: peer for peer in await self._peers.current()}
+        peers = {peer.address: peer for peer in await self._peers.current(deadline)}
         chief = _chief_item(upload.chat) if len(peers) > 1 else None
         name = secrets.token_bytes(8) if chief is None else name_of(chief)
         untried = {address: peers[address] for address in ranked(name, peers)}
@@ -206,24 +206,25 @@ class Encoders:
                 if unknown and not untried:
                     raise unknown from None
 
-    async def any(self, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
-        return await first_to_answer(await self._peers.current(), call)
+    async def any(self, call: Callable[[EncoderPeer], Awaitable[T]], deadline: Deadline) -> T:
+        return await first_to_answer(await self._peers.current(deadline), call)
 
-    async def holder(self, handoff: Handoff, call: Callable[[EncoderPeer], Awaitable[T]]) -> T:
-        return await first_to_answer(await self._may_hold(handoff), call)
+    async def holder(
+        self, handoff: Handoff, call: Callable[[EncoderPeer], Awaitable[T]], deadline: Deadline
+    ) -> T:
+        return await first_to_answer(await self._may_hold(handoff, deadline), call)
 
-    async def release(self, handoff: Handoff, timeout: float | None) -> None:
+    async def release(self, handoff: Handoff, deadline: Deadline) -> None:
         """An encoder does not say whether a lease was its own, so each that may hold it is told."""
-        peers = await self._may_hold(handoff)
-        calls = (peer.release(_release_of(handoff), timeout) for peer in peers)
+        peers = await self._may_hold(handoff, deadline)
+        calls = (peer.release(_release_of(handoff), deadline.left) for peer in peers)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if outcome:
                 raise outcome
 
-    async def _may_hold(self, handoff: Handoff) -> list[EncoderPeer]:
+    async def _may_hold(self, handoff: Handoff, deadline: Deadline) -> list[EncoderPeer]:
         # Only this client's own encoders are called, whatever address a handoff names.
-        named, peers = {lease.address for lease in handoff.leases}, await self._peers.current()
-        return [peer for peer in peers if peer.address in named] or peers
+        return await self._peers.holders({lease.address for lease in handoff.leases}, deadline)
 
 
 def _new_stub(channel: grpc.aio.Channel) -> encoder_pb2_grpc.EncoderServiceAsyncStub:

@@ -80,9 +80,7 @@ class Prefills:
     def require_address(self) -> None:
         self.peers.require_address()
 
-    async def any(
-        self, call: Callable[[PrefillPeer], Awaitable[T]], deadline: Deadline | None = None
-    ) -> T:
+    async def any(self, call: Callable[[PrefillPeer], Awaitable[T]], deadline: Deadline) -> T:
         return await first_to_answer(
             await self.peers.current(deadline), call, passing_rules=_LACKING
         )

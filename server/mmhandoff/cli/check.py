@@ -70,7 +70,6 @@ def check(
     With addresses, --device is the reference's, and --chunk-tokens says what prefill runs with.
     Each --prefill is checked in turn.
     """
-    services = services.narrowed("encoder", "prefill", despite=("model", "device", "chunk_tokens"))
     refuse(
         (services.are_running and not services.model, "give --model, for the reference"),
         (not math.isfinite(tolerance or 0), "--tolerance must be finite"),

@@ -42,7 +42,6 @@ def encode(
         ),
         (output == Path("-"), "--output needs a file's name"),
     )
-    service = service.narrowed("encoder")
     service.vet("encoder")
     with failing_with(1, as_json):
         _require_writable(output)

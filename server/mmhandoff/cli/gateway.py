@@ -35,7 +35,6 @@ class ServedServices(Services):
 
 def serve(settings: GatewaySettings, services: ServedServices) -> None:
     """Serve OpenAI's chat API over HTTP. Without addresses, start both services too."""
-    services = services.narrowed("encoder", "prefill")
     services.vet("encoder", "prefill")
     with needing("server"):
         from mmhandoff.server import host, telemetry

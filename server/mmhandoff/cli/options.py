@@ -1,10 +1,10 @@
 """The options that several commands share. Each field of a group here is a flag."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -16,22 +16,15 @@ from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import read_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-
-_STARTERS = ("model", "device", "dtype", "engine", "chunk_tokens", "allow_media_host")
-
-S = TypeVar("S", bound="EncoderService")
+_ADDRESS = "address or DNS name. Repeatable."
 
 
 def option(*names: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, show_default=False, **more)
 
 
-def _running(help: str, **more: Any) -> Any:
-    return option(help=help, rich_help_panel="Services that are running", **more)
-
-
-def _addresses(name: str, whose: str) -> Any:
-    return _running(f"{whose} address or DNS name. Repeatable.", envvar=f"MMHANDOFF_{name.upper()}")
+def _running(help: str) -> Any:
+    return option(help=help, rich_help_panel="Services that are running")
 
 
 def started(help: str, **more: Any) -> Any:
@@ -85,13 +78,12 @@ class Question:
 
 @dataclass(frozen=True)
 class EncoderService:
-    context: Annotated[typer.Context, None]
     model: Annotated[
         str | None,
         typer.Option(help=HELP["model"], envvar="MMHANDOFF_MODEL", show_default=DEFAULT_MODEL),
     ] = None
     timeout: Annotated[float | None, option(help="Seconds per request.", min=0)] = None
-    encoder: Annotated[list[str] | None, _addresses("encoder", "An encoder's")] = None
+    encoder: Annotated[list[str] | None, _running(f"An encoder's {_ADDRESS}")] = None
     token_file: Annotated[Path | None, _running("Send the first token in this file.")] = None
     tls_ca: Annotated[Path | None, _running("Reach them by TLS, trusting this CA.")] = None
     tls_cert: Annotated[Path | None, _running("A certificate to show them.")] = None
@@ -110,25 +102,6 @@ class EncoderService:
     @property
     def are_running(self) -> bool:
         return any(self.addresses().values())
-
-    def narrowed(self: S, *needed: str, despite: Collection[str] = ()) -> S:
-        """Without the variables that are not meant for this command, as a pod's may not be.
-
-        They count if they complete the addresses, and no flag is one for starting a service.
-        `despite` names such flags that this command also takes with addresses.
-        """
-        addresses = self.addresses()
-        ambient = {name for name in addresses if self._source(name) == "ENVIRONMENT"}
-        starters = {*_STARTERS} - {*despite}
-        is_starting = any(self._source(name) == "COMMANDLINE" for name in starters)
-        if all(map(addresses.get, needed)) and not is_starting:
-            ambient -= set(needed)
-        dropped: dict[str, Any] = dict.fromkeys(ambient)
-        return replace(self, **dropped)
-
-    def _source(self, name: str) -> str | None:
-        source = self.context.get_parameter_source(name)
-        return source.name if source else None
 
     def vet(self, *needed: str) -> None:
         """Refuse flags that do not go together, given the services that a command needs."""
@@ -159,7 +132,7 @@ class EncoderService:
 
 @dataclass(frozen=True)
 class Services(EncoderService):
-    prefill: Annotated[list[str] | None, _addresses("prefill", "A prefill service's")] = None
+    prefill: Annotated[list[str] | None, _running(f"A prefill service's {_ADDRESS}")] = None
     engine: Annotated[str | None, started("The prefill service's back end.")] = None
     chunk_tokens: Annotated[int | None, started(HELP["chunk_tokens"], min=1)] = None
 

@@ -51,7 +51,6 @@ def run(
         ),
         (handoff and asked.has_media_or_options, "a handoff already holds its media"),
     )
-    services = services.narrowed(*needed)
     services.vet(*needed)
 
     saved = None
