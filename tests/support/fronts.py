@@ -13,6 +13,7 @@ import numpy as np
 import openai
 import pytest
 
+from tests.support import services
 from tests.support.chats import ask, image, turn, video
 from tests.support.oracle import TOLERANCE
 
@@ -39,6 +40,40 @@ def with_data_urls(value):
         kind = "video/mp4" if url.endswith(".mp4") else "image/png"
         return {"url": f"data:{kind};base64,{base64.b64encode(Path(url).read_bytes()).decode()}"}
     return {name: with_data_urls(each) for name, each in value.items()}
+
+
+def long_clip(files, seed):
+    """Four pieces, which is the least that two encoders share."""
+    return files.clip(seed, 256, 256, count=32, rate=2)
+
+
+def uuids_alone(modality, uuid):
+    """The ways in which vLLM's clients leave out the URL."""
+    kind = f"{modality}_url"
+    empty = (None, {}, {"url": None}, {"url": ""}, "")
+    return [{"type": kind, kind: source, "uuid": uuid} for source in empty]
+
+
+class Meters:
+    """What some encoders have counted, from their metrics pages."""
+
+    def __init__(self, pages):
+        self._pages, self._earlier = pages, [{} for _ in pages]
+
+    async def reset(self):
+        self._earlier = await self._read()
+
+    async def each(self, name):
+        """Since the last reset."""
+        key, pairs = f"mmhandoff_{name}", zip(await self._read(), self._earlier, strict=True)
+        return [now.get(key, 0) - earlier.get(key, 0) for now, earlier in pairs]
+
+    async def total(self, name):
+        return sum(await self.each(name))
+
+    async def _read(self):
+        """On a thread, since the encoders may be on this loop."""
+        return [await asyncio.to_thread(services.scrape, page) for page in self._pages]
 
 
 @dataclass
@@ -109,6 +144,62 @@ class Front:
         [choice] = (await self.create(request, response_format=form, temperature=0)).choices
         assert choice.finish_reason == "stop"
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+    async def check_media_is_sent_once(self, files, oracle, meters):
+        clip = files.clip(150)
+        request = ask(video(clip), "What happens?")
+        await meters.reset()
+        for _ in range(4):
+            assert await self.differences(request, oracle) == []
+            request["messages"] += [turn("assistant", "A cat"), turn("user", "And then?")]
+        assert await meters.total("file_bytes_total:upload") == clip.stat().st_size
+
+    async def check_uuid(self, part, alone, oracle):
+        """Each part in `alone` has the uuid of `part`, which is new, and no media."""
+        salt = {"cache_salt": "of the uuids"}
+
+        async def is_unknown(part, **fields):
+            words = r"media\.uuid_unknown: send the media again .*messages\[0\]\.content\[1\]"
+            for stream in (False, True):
+                with pytest.raises(openai.APIError, match=words) as caught:
+                    answer = await self.create(ask("What is", part, **fields), stream=stream)
+                    await anext(answer)
+                assert stream or caught.value.status_code == 400
+
+        await is_unknown(alone[0], **salt)
+        like = ask("What is", {name: part[name] for name in part if name != "uuid"})
+        for each in (part, *alone):
+            assert await self.differences(ask("What is", each, **salt), oracle, like) == [], each
+        await is_unknown(alone[0], cache_salt="another")
+        await is_unknown(alone[0])
+
+    async def check_uuids_in_a_conversation(self, files, oracle):
+        """Each turn brings a picture, and names the earlier ones."""
+        sent, meant = [], []
+        for seed in range(160, 166):
+            part, uuid = image(files.picture(seed)), f"page {seed}"
+            request = {"messages": [*sent, turn("user", part | {"uuid": uuid})], "max_tokens": 4}
+            meant.append(turn("user", part))
+            assert await self.differences(request, oracle, request | {"messages": meant}) == []
+            sent += [turn("user", uuids_alone("image", uuid)[0]), turn("assistant", "A cat")]
+            meant.append(sent[-1])
+
+    async def check_items_are_shared(self, files, oracle, meters):
+        """Homes depend on the ports. All 32 have the same one in one run of 2**31."""
+        request = ask(*(image(files.picture(seed)) for seed in range(200, 232)))
+        await meters.reset()
+        assert await self.differences(request, oracle) == []
+        made = await meters.each("items_total:miss")
+        assert (sum(made), all(made)) == (32, True)
+        assert await meters.total("assists_total:done") in made
+        assert await meters.total("assists_total:failed") == 0
+
+    async def check_a_video_is_shared(self, files, oracle, meters):
+        request = ask(video(long_clip(files, 151)))
+        await meters.reset()
+        assert await self.differences(request, oracle) == []
+        assert await meters.total("assists_total:done") == 1
+        assert await meters.total("assists_total:failed") == 0
 
     async def disconnect(self, request, moment):
         """Hang up when `moment()` returns, or else at the first chunk of a streamed answer."""
