@@ -1,6 +1,7 @@
 """Ties leases to the HTTP request that they serve, and gives a failure its status.
 
-vLLM shows a renderer neither the request's body nor its end. This middleware sees both.
+vLLM shows a renderer neither the request's body nor its end. This middleware sees both. It can also
+run a request again, which is what lets a chat reach the engine before its media has been decoded.
 """
 
 from __future__ import annotations
@@ -44,17 +45,22 @@ _ERROR_EVENT = re.compile(rb'data: \{"error"|event: error\n')
 _CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
 _PASSING = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
 
+# An early chat holds no turn at its encoder. With more of them, the engine has other work anyway.
+_MOST_EARLY = 16
+
+_early: set[Exchange] = set()  # those that have sent no output yet
 _holders: set[asyncio.Task[None]] = set()  # a task that nobody holds may be collected
 
 
 class Exchange:
     """One HTTP request and its response. Closing it releases the leases that it was given."""
 
-    def __init__(self, path: str = "") -> None:
+    def __init__(self, path: str = "", can_run_again: bool = False) -> None:
         self.only_counts = path.endswith(("/tokenize", "/count_tokens"))
         self.body: list[bytes] = []
         self.tickets: list[str] = []  # of the orders that the connector was given
         self.retry_after: float | None = None
+        self._can_run_again = can_run_again
         self._fields: dict[str, Any] | None = None
         self._closed = asyncio.Event()
 
@@ -63,8 +69,21 @@ class Exchange:
             size = sum(map(len, self.body))
             whole = await off_loop(size, lambda: json.loads(b"".join(self.body)))
             self._fields = {name: whole.get(name) for name in _FIELDS}
-            self.body.clear()
         return self._fields
+
+    def goes_early(self) -> bool:
+        """Whether to take a handoff before its rows are made. Call it after `fields`."""
+        may, self._can_run_again = self._can_run_again, False  # of a batch, only the first chat
+        if goes := may and not self.only_counts and len(_early) < _MOST_EARLY:
+            _early.add(self)
+        elif self not in _early:
+            self.body.clear()
+        return goes
+
+    def settle(self) -> None:
+        """Its output has begun, so it cannot be run again."""
+        _early.discard(self)
+        self.body.clear()
 
     def hold(self, encoded: AsyncEncoded) -> None:
         """Renew its leases until this is closed, which it may be already."""
@@ -77,6 +96,7 @@ class Exchange:
         task.add_done_callback(_holders.discard)
 
     def close(self) -> None:
+        _early.discard(self)
         self._closed.set()
 
     def refusal(self, error: errors.MMHandoffError) -> Any:
@@ -112,7 +132,22 @@ class HandoffMiddleware:
         return await self._app(scope, receive, send)
 
     async def _exchange(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope["path"])
+        # A keep-alive comment begins a response, after which nothing can take its place.
+        exchange = Exchange(scope["path"], not scope["app"].state.args.sse_keep_alive_interval)
+        if not await self._attempt(dict(scope), receive, send, exchange):
+            return
+        unread = [{"type": "http.request", "body": b"".join(exchange.body), "more_body": False}]
+        exchange.body.clear()
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._attempt(scope, receive_again, send, Exchange(scope["path"]))
+
+    async def _attempt(
+        self, scope: Message, receive: Receive, send: Send, exchange: Exchange
+    ) -> bool:
+        """Whether it has sent nothing, and must be run again."""
         reply = _Reply(scope, receive, send, exchange)
 
         async def receive_and_keep() -> Message:
@@ -129,6 +164,7 @@ class HandoffMiddleware:
         finally:
             exchange.close()
             EXCHANGE.reset(token)
+        return reply.runs_again
 
 
 class _Reply:
@@ -137,7 +173,7 @@ class _Reply:
     def __init__(self, scope: Message, receive: Receive, send: Send, exchange: Exchange) -> None:
         self._scope, self._receive, self._send, self._exchange = scope, receive, send, exchange
         self._held: list[Message] = []
-        self._is_replaced = False
+        self._is_replaced = self.runs_again = False
 
     async def send(self, message: Message) -> None:
         body = message.get("body", b"")
@@ -148,30 +184,42 @@ class _Reply:
             await self._send_with_hint(message)
 
     async def begin(self, has_failed: bool) -> bool:
-        """Send what is held, or else an error. Returns whether one has taken the reply's place."""
+        """Send what is held, or else an error. Returns whether the reply is to be dropped."""
         held, self._held = self._held, []
-        if held and (has_failed or held[0]["status"] >= 500) and (error := await self._cause()):
+        if not held:
+            return self._is_replaced
+        has_failed |= held[0]["status"] >= 500
+        error = await self._cause() if has_failed else None
+        if has_failed and self._exchange in _early and (not error or isinstance(error, _PASSING)):
+            # An Encode that waits for its rows gets over a lost encoder, or headers that misled.
+            _log.warning("a chat is encoded again after %s", error.rule if error else "a failure")
+            self._is_replaced = self.runs_again = True
+            return True
+        self._exchange.settle()
+        if error:
             self._is_replaced = True
+            response = self._response_to(error)
             # CORS and the request's id were added further in.
-            error.raw_headers += [each for each in held[0]["headers"] if each[0][:8] != b"content-"]
-            await error(self._scope, self._receive, self._send_with_hint)
+            response.raw_headers += [h for h in held[0]["headers"] if h[0][:8] != b"content-"]
+            await response(self._scope, self._receive, self._send_with_hint)
         else:
             for message in held:
                 await self._send_with_hint(message)
         return self._is_replaced
 
-    async def _cause(self) -> Any:
-        """A response that says why a worker's fetch failed, if one did. vLLM says only "error"."""
+    async def _cause(self) -> errors.MMHandoffError | None:
+        """Why a worker's fetch failed, if one did. vLLM says only "error"."""
         for ticket in self._exchange.tickets:
-            error = None
             with suppress(Exception):  # a dead engine, or the operator's own worker extension
-                error = await fetch_failure(self._scope["app"].state.engine_client, ticket)
-            if error:
-                body = create_error_response(self._exchange.refusal(error))
-                if self._scope["path"].endswith("/v1/messages"):
-                    return translate_error_response(body)
-                return create_json_response(body)
+                if error := await fetch_failure(self._scope["app"].state.engine_client, ticket):
+                    return error
         return None
+
+    def _response_to(self, error: errors.MMHandoffError) -> Any:
+        body = create_error_response(self._exchange.refusal(error))
+        if self._scope["path"].endswith("/v1/messages"):
+            return translate_error_response(body)
+        return create_json_response(body)
 
     async def _send_with_hint(self, message: Message) -> None:
         seconds = self._exchange.retry_after
