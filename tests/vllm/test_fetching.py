@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
+from mmhandoff.adapters.vllm import render
 from mmhandoff.client import Client
 from tests.support.chats import ask, image, turn, video
 from tests.support.layouts import edit
 from tests.support.oracle import TOLERANCE
+from tests.support.refusals import refused
 from tests.support.relay import relay
 from tests.support.services import eventually
 from tests.vllm.bench import Bench, Run, greedy
@@ -255,6 +257,14 @@ async def test_prefill_starts_within_a_video_and_a_second_request_reuses_its_wor
     assert first.rows_fetched + second.rows_fetched == 1280
 
 
+def test_only_a_stretch_of_a_leased_item_must_fit_a_step(bench, client, files):
+    target = replace(bench.target, max_item_rows=512)
+    with client.encode(long_video(files, 0)) as leased:
+        render(leased, target, greedy())
+        with refused("limit.item_rows", "has 1280 rows"):
+            render(client.fetch(leased), target, greedy())
+
+
 def test_a_pruned_video_is_right_across_its_stretches(bench, client, qwen, files):
     request = long_video(files, 0, video_pruning_rate=0.3)
     with client.encode(request) as handoff:
@@ -274,9 +284,9 @@ def test_requests_about_one_clip_share_a_copy_where_another_clip_has_no_room(
         other = stack.enter_context(client.encode(long_video(files, 1)))
         sharing = [Asked(bench, handoff) for handoff in handoffs]
         bench.compute()
-        refused = Asked(bench, other)
+        crowded_out = Asked(bench, other)
         outputs = bench.finish()
-        assert refused.failure == "overload.held_bytes"
+        assert crowded_out.failure == "overload.held_bytes"
         assert encoder.rows_sent - before == 1280
         bench.until_nothing_is_held()
         assert bench.run(bench.render(other)).output.outputs[0].finish_reason == "length"
