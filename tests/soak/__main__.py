@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import random
+import secrets
 import signal
 import statistics
 import sys
@@ -14,33 +15,27 @@ from contextlib import AsyncExitStack
 from itertools import count, product
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from mmhandoff.client import AsyncClient
 from mmhandoff.core import MMHandoffError, OverloadedError
+from tests.soak import lost_peer
+from tests.soak.cases import led_by, requests_and_answers
 from tests.soak.fleet import LEASE_SECONDS, Member
 from tests.support import tiny_models
-from tests.support.chats import Files, ask, image, video
-from tests.support.oracle import Oracle, differences
+from tests.support.chats import Files, ask
+from tests.support.oracle import differences
 from tests.support.services import scrape
 
 NUM_REQUESTS, NUM_CALLERS, HANG_SECONDS = 2000, 6, 120
 MOST_GROWTH = 1.05  # of resident memory, from the second quarter of the run to the last
 # What a request may end in, besides its answer. Anything else fails the run.
 PASSING = ("UNAVAILABLE", "NOT_FOUND", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
-
-
-def requests_and_answers(model, files):
-    bodies = [ask("What is"), files.mixed(), files.mixed(video_pruning_rate=0.5)]
-    for seed in range(6):
-        clip = video(files.clip(seed, 256, 192))
-        bodies += [
-            ask(image(files.picture(seed, 96 + 64 * seed, 64 + 32 * seed)), "What is"),
-            ask(clip, "What is", mm_processor_kwargs={"fps": 4}, max_tokens=12),
-            ask(clip, "them", mm_processor_kwargs={"fps": 2}, video_pruning_rate=0.3),
-        ]
-    oracle = Oracle(model)
-    return [(body, oracle.answer(body)) for body in bodies]
+ENCODERS = ("encoder", "first victim encoder", "second victim encoder")
+VICTIMS = (*ENCODERS[1:], "victim prefill")
+SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
+SHARING = ("assists_total", "items_total", "file_bytes_total", "refusals_total")
 
 
 async def one_request(client, body, expected, chance):
@@ -67,11 +62,15 @@ async def one_request(client, body, expected, chance):
     return f"WRONG: {wrong}" if (wrong := differences(answer, expected)) else "right"
 
 
-async def at_rest(members, clients, cases, shm):
+async def at_rest(members, clients, cases, long_cases, shm):
     """Every connection is made and every segment mapped, and then all leases have time to end."""
-    for salt, (client, (body, expected)) in product(range(2), product(clients, cases[1:])):
-        answer = await client.chat(body | {"cache_salt": f"rest {salt}"}).result()
-        assert not differences(answer, expected)
+    addresses = [members[name].address for name in ENCODERS]
+    for client in clients:
+        cold = [(body | {"cache_salt": secrets.token_hex(8)}, answer) for body, answer in cases]
+        for lead, (body, answer) in product(addresses, long_cases):
+            cold.append((led_by(lead, addresses, body), answer))
+        for body, expected in cold:
+            assert not (wrong := differences(await client.chat(body).result(), expected)), wrong
     await asyncio.sleep(LEASE_SECONDS + 3)
     holdings = {name: member.holdings() for name, member in members.items()}
     return holdings | {"segments": len(list(shm.glob("mmhandoff-*")))}
@@ -90,31 +89,33 @@ async def under_fire(members, clients, cases):
                 for name, samples in memory.items():
                     samples.append(members[name].resident_mib())
 
-    callers = asyncio.gather(*(call() for _ in range(NUM_CALLERS)))
+    def counts():
+        return sum((members[name].counts() for name in ENCODERS), Counter())
+
+    before, callers = counts(), asyncio.gather(*(call() for _ in range(NUM_CALLERS)))
     for turn in count():
         if (await asyncio.wait([callers], timeout=4))[0]:
             break
-        name = ("victim encoder", "victim prefill")[turn % 2]
-        how = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)[turn // 2 % 3]
-        strikes[how.name] += 1
+        name, how = VICTIMS[turn % 3], SIGNALS[(turn + turn // 3) % 3]  # every pair in nine turns
+        strikes[f"{how.name} to the {name.split()[-1]}"] += 1
         await members[name].strike(how)
         print(f"{outcomes.total()} requests; {how.name} to the {name}", file=sys.stderr)
     await callers
     left = scrape(members["encoder"].page)["mmhandoff_leases"]
     quarters = {
-        name: [round(statistics.median(samples[n * 25 : n * 25 + 25]), 1) for n in range(4)]
+        name: [round(statistics.median(quarter), 1) for quarter in np.array_split(samples, 4)]
         for name, samples in memory.items()
     }
     found = {"outcomes": dict(outcomes.most_common()), "strikes": strikes}
+    rise = sorted((counts() - before).items())
+    found["encoders"] = {name: round(n) for name, n in rise if name.startswith(SHARING)}
     return found | {"resident_mib": quarters, "leases_left_to_expire": left}
 
 
 async def soak(folder, shm):
     model = tiny_models.build(folder / "model")
-    cases = requests_and_answers(model, Files(folder))
-    members = {
-        "encoder": Member("encoder", model, shm),
-        "victim encoder": Member("encoder", model, shm),
+    cases, long_cases = requests_and_answers(model, Files(folder))
+    members = {name: Member("encoder", model, shm) for name in ENCODERS} | {
         "prefill": Member("prefill", model, shm),
         "socket prefill": Member("prefill", model, shm, "--transport=bulk_socket"),
         "victim prefill": Member("prefill", model, shm, "--transport=grpc"),
@@ -123,20 +124,25 @@ async def soak(folder, shm):
         for member in members.values():
             stack.callback(lambda member=member: member.service.__exit__())
         await asyncio.gather(*(member.ready() for member in members.values()))
-        encoders = [member.address for name, member in members.items() if "encoder" in name]
+        encoders = [members[name].address for name in ENCODERS]
         clients = [
             await stack.enter_async_context(AsyncClient(encoder=encoders, prefill=member.address))
             for name, member in members.items()
             if "prefill" in name
         ]
-        report = {"before": await at_rest(members, clients, cases, shm)}
+        report = {"before": await at_rest(members, clients, cases, long_cases, shm)}
         began = time.monotonic()
         report |= await under_fire(members, clients, cases)
         report["seconds"] = round(time.monotonic() - began)
-        await asyncio.sleep(5)  # until the SDK tries a struck encoder again
-        report["after"] = await at_rest(members, clients, cases, shm)
+        await asyncio.sleep(5)  # until the SDK and the other encoders try a struck one again
+        report["after"] = await at_rest(members, clients, cases, long_cases, shm)
         victim = members["victim prefill"]
         report["freeze_seconds"] = await victim.seconds_to_notice_a_freeze(clients[2].prefill_info)
+        lead, peer, report["lost_peer"] = members[ENCODERS[0]], members[ENCODERS[1]], {}
+        for how, case in zip((signal.SIGSTOP, signal.SIGKILL), long_cases, strict=True):
+            losing = lost_peer.lose(how, lead, peer, encoders, clients[0], case)
+            report["lost_peer"][how.name] = await asyncio.wait_for(losing, HANG_SECONDS)
+            await asyncio.sleep(6)  # until the lead tries that peer again
     return report
 
 
@@ -148,9 +154,18 @@ def main():
         tempfile.TemporaryDirectory(dir="/dev/shm") as shm,
     ):
         report = asyncio.run(soak(Path(folder), Path(shm)))
+    counts = Counter(report["encoders"])
+    done, borrowed = counts["assists_total:done"], counts["items_total:peer"]
     verdicts = {
         "no wrong answer": not any(name.startswith("WRONG") for name in report["outcomes"]),
         "most are answered": report["outcomes"].get("right", 0) > NUM_REQUESTS / 2,
+        "work is shared": min(done, borrowed) > NUM_REQUESTS / 10,
+        "files are reused": counts["file_bytes_total:cache"] > 0,
+        "some assists fail": counts["assists_total:failed"] > 0,
+        "a failed assist is made up for": all(
+            each == lost_peer.MADE_UP_FOR for each in report["lost_peer"].values()
+        ),
+        "no encoder fails within": not any(":internal." in name for name in counts),
         "nothing is left held": report["before"] == report["after"],
         # A cancel that crosses the reply to Encode leaves its leases to expire.
         "leases are released": report["leases_left_to_expire"] <= NUM_CALLERS,

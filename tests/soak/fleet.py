@@ -1,9 +1,10 @@
-"""Five service processes, of which two are victims, and what can be measured of them."""
+"""A service process that can be struck and started again, and what can be measured of it."""
 
 import asyncio
 import signal
 import subprocess
 import time
+from collections import Counter
 from contextlib import suppress
 
 import psutil
@@ -28,19 +29,20 @@ class Member:
         flags += ("--device=cpu", "--drain-seconds=5", f"--max-held-bytes={32 * MIB}")
         self._start = lambda: service(kind, model, *flags, log=subprocess.DEVNULL)
         self.service = self._start()
+        self._past_counts = Counter()  # of the processes before this one
 
     async def ready(self):
         await asyncio.to_thread(lambda: self.service.address)
 
     async def strike(self, how):
-        process = self.service.process
+        process, counts = self.service.process, await asyncio.to_thread(self.counts)
         process.send_signal(how)
         if how == signal.SIGSTOP:
             await asyncio.sleep(8)
             process.send_signal(signal.SIGCONT)
             return
         await asyncio.to_thread(process.wait)
-        self.service = self._start()
+        self.service, self._past_counts = self._start(), counts
         await self.ready()
 
     async def seconds_to_notice_a_freeze(self, call):
@@ -53,6 +55,11 @@ class Member:
         self.service.process.send_signal(signal.SIGCONT)
         return round(seconds, 1)
 
+    def counts(self):
+        """Its counters over all its lives, but for what each did after it was struck."""
+        found = {name.removeprefix("mmhandoff_"): n for name, n in scrape(self.page).items()}
+        return self._past_counts + Counter({k: n for k, n in found.items() if "_total:" in k})
+
     def resident_mib(self):
         return psutil.Process(self.service.process.pid).memory_info().rss / MIB
 
@@ -63,6 +70,8 @@ class Member:
         metrics = scrape(self.page)
         return {
             "held_bytes": metrics["mmhandoff_held_bytes"],
+            "pixel_bytes": metrics.get("mmhandoff_pixel_bytes", 0),
+            "upload_bytes": metrics.get("mmhandoff_upload_bytes", 0),
             "queued": sum(value for name, value in metrics.items() if "queue_depth" in name),
             "descriptors": descriptors,
             "connections": connections,
