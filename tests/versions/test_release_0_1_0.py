@@ -1,0 +1,138 @@
+"""Release 0.1.0's own code, from this repository's history, paired with today's on a tiny model."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from mmhandoff.client import AsyncClient
+from mmhandoff.client.upload import ranked
+from mmhandoff.core import InvalidRequestError
+from tests.support import services
+from tests.support.chats import ask, image, video
+from tests.support.fronts import Meters, long_clip, uuids_alone
+from tests.support.oracle import TOLERANCE
+from tests.support.refusals import refused
+
+RELEASE, FOLDERS = "8ef1fc1", ("proto", "client", "adapters", "server")
+PYTHON = [sys.executable, "-P"]
+_NUMBERS = count()
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory, qwen):
+    """Its services, and the environment in which a program imports its code."""
+    tree = tmp_path_factory.mktemp("released")
+    source = subprocess.check_output(["git", "archive", RELEASE, *FOLDERS], cwd=services.ROOT)
+    subprocess.run(["tar", "-x", "-C", tree], input=source, check=True)
+    environment = {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in FOLDERS)}
+
+    def start(kind, *flags):
+        command = [*PYTHON, "-c", "from mmhandoff.cli.main import main; main()", kind, *flags]
+        command += ["--model", qwen.folder, "--device=cpu", "--listen=127.0.0.1:0"]
+        return services.Process([*command, "--drain-seconds=0"], **environment)
+
+    with start("encoder", "--inline-bytes=0") as encoder, start("prefill") as prefill:
+        yield SimpleNamespace(
+            encoder=encoder.address, prefill=prefill.address, tree=tree, environment=environment
+        )
+
+
+@pytest.fixture
+async def new(qwen):
+    """Started for each test, so that they have cached nothing and avoid no peer."""
+    pages = [services.free_address(), services.free_address()]
+    async with (
+        services.encoder_here(qwen.encoder, metrics_listen=pages[0]) as one,
+        services.encoder_here(qwen.new_encoder(), metrics_listen=pages[1]) as other,
+        services.prefill_here(qwen.engine) as prefill,
+    ):
+        yield SimpleNamespace(encoders=[one, other], prefill=prefill, meters=Meters(pages))
+
+
+@pytest.fixture
+def answers(qwen):
+    async def check(client, request, like=None):
+        answer = await client.chat(request).result()
+        require_equal(answer.token_ids, answer.logprobs, qwen.oracle.answer(like or request))
+
+    return check
+
+
+def require_equal(token_ids, logprobs, expected):
+    assert list(token_ids) == expected.token_ids
+    assert logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+
+
+def homed(part, home, encoders):
+    """The part, with a new uuid that makes that encoder its home."""
+    uuids = (f"item {number}" for number in _NUMBERS)
+    return part | {"uuid": next(u for u in uuids if ranked(u.encode(), encoders)[0] == home)}
+
+
+async def test_its_sdk_is_served_by_new_encoders_and_uploads_every_time(old, new, qwen, files):
+    request = ask(video(clip := long_clip(files, 1)), image(picture := files.picture()))
+    pairings = [
+        [{"encoder": encoder, "prefill": prefill}, request]
+        for encoder in (new.encoders[0], new.encoders)
+        for prefill in (new.prefill, old.prefill)
+    ]
+    command = [*PYTHON, Path(__file__).with_name("old_caller.py"), json.dumps(pairings)]
+    output = asyncio.to_thread(subprocess.check_output, command, env=os.environ | old.environment)
+    report = json.loads(await output)
+
+    assert Path(report["source"]).is_relative_to(old.tree)
+    assert len(report["answers"]) == 4
+    expected = qwen.oracle.answer(request)
+    for token_ids, logprobs in report["answers"]:
+        require_equal(token_ids, logprobs, expected)
+    size = clip.stat().st_size + picture.stat().st_size
+    assert await new.meters.total("file_bytes_total:upload") == 4 * size
+    assert await new.meters.total("assists_total:done") == 0
+
+
+async def test_its_encoder_serves_the_new_sdk_but_for_a_uuid_alone(old, new, answers, files):
+    part = image(files.picture())
+    async with AsyncClient(encoder=old.encoder, prefill=new.prefill) as client:
+        for request in (files.mixed(), files.mixed(), ask(part, part)):
+            await answers(client, request)
+        named, [alone, *_] = part | {"uuid": "it"}, uuids_alone("image", "it")
+        await answers(client, ask(named), like=ask(part))
+        await answers(client, ask(named, alone), like=ask(part, part))
+        with refused("version.feature_unsupported", "'uuid'"):
+            await client.encode(ask(alone))
+
+
+@pytest.mark.parametrize("lead", ["old", "new"])
+async def test_a_list_may_have_encoders_of_both_releases(old, new, answers, files, lead):
+    everyone = [old.encoder, *new.encoders]
+    first = old.encoder if lead == "old" else new.encoders[0]
+    parts = [video(long_clip(files, 2)), *(image(files.picture(seed)) for seed in range(3))]
+    named = [homed(*pair, everyone) for pair in zip(parts, [first, *everyone], strict=True)]
+    async with AsyncClient(encoder=everyone, prefill=new.prefill) as client:
+        await answers(client, ask(*named), like=ask(*parts))
+        done, failed = [await new.meters.total(f"assists_total:{o}") for o in ("done", "failed")]
+        alone = ask(uuids_alone("image", named[3]["uuid"])[0])  # whose home is not the lead
+        if lead == "new":
+            assert (done > 0, failed > 0) == (True, True)
+            await answers(client, alone, like=ask(parts[3]))
+        else:
+            assert await new.meters.total("file_bytes_total:upload") == 0
+            with refused("media.uuid_unknown", kind=InvalidRequestError):
+                await client.encode(alone)
+
+
+@pytest.mark.parametrize("rate", [0, 0.5])
+async def test_its_prefill_reads_rows_that_were_shared(old, new, answers, files, rate):
+    parts = [video(long_clip(files, 3)), image(files.picture())]
+    named = [homed(*pair, new.encoders) for pair in zip(parts, new.encoders, strict=True)]
+    options = {"video_pruning_rate": rate}
+    async with AsyncClient(encoder=new.encoders, prefill=old.prefill) as client:
+        await answers(client, ask(*named, **options), like=ask(*parts, **options))
+    assert await new.meters.each("assists_total:done") == [2, 0]
