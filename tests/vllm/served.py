@@ -56,21 +56,30 @@ async def stamp(request, call_next):
     return response
 
 
-class Encoder:
-    def __init__(self, folder, *flags):
-        self._metrics = services.free_address()
-        flags = [f"--metrics-listen={self._metrics}", "--drain-seconds=0", *flags]
-        self.process = encoder_of(folder, *flags)
+class Metered:
+    """Encoders, by their metrics pages. A metric is the sum of theirs."""
+
+    def __init__(self, pages):
+        self.pages = pages
 
     def metric(self, name):
-        return services.scrape(self._metrics).get(f"mmhandoff_{name}", 0)
+        return sum(services.scrape(page).get(f"mmhandoff_{name}", 0) for page in self.pages)
 
     async def until(self, name, condition):
-        await services.until_metric(self._metrics, name, lambda value: condition(value or 0))
+        async def holds():
+            return condition(await asyncio.to_thread(self.metric, name))
+
+        await services.eventually(holds)
 
     async def until_idle(self):
         for name in ("queue_depth:requests", "leases", "held_bytes"):
             await self.until(name, lambda value: value == 0)
+
+
+class Encoder(Metered):
+    def __init__(self, folder, *flags):
+        super().__init__([page := services.free_address()])
+        self.process = encoder_of(folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags)
 
 
 class Server(Front):

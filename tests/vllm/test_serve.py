@@ -10,7 +10,7 @@ from mmhandoff.client import AsyncClient
 from mmhandoff.core.envelope import to_json
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
-from tests.support.fronts import WEATHER, with_data_urls
+from tests.support.fronts import WEATHER, Meters, uuids_alone, with_data_urls
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.vllm import served
 from tests.vllm.served import LONG, failing
@@ -26,20 +26,23 @@ async def host(files):
 
 
 @pytest.fixture(scope="module")
-def encoder(checkpoint, host):
+def encoders(checkpoint, host):
     """No lease expires while the tests run."""
     flags = ["--lease-seconds=3600", f"--allow-media-host={host.address}"]
     flags += [f"--allow-media-host={host.address.replace('127.0.0.1', 'localhost')}"]
-    started = served.Encoder(checkpoint, *flags, "--inline-bytes=2048")
-    with started.process:
-        yield started
+    one, other = (served.Encoder(checkpoint, *flags, "--inline-bytes=2048") for _ in range(2))
+    with one.process, other.process:
+        both = served.Metered(one.pages + other.pages)
+        both.addresses = [one.process.address, other.process.address]
+        yield both
 
 
 @pytest.fixture(scope="module")
-async def front(checkpoint, encoder, tmp_path_factory):
-    # Not the name that it advertises, which the workers are therefore not allowed to call.
-    address = encoder.process.address.replace("127.0.0.1", "localhost")
-    command = [services.MMHANDOFF, "vllm", "serve", checkpoint, "--encoder", address, "-tp", "1"]
+async def front(checkpoint, encoders, tmp_path_factory):
+    command = [services.MMHANDOFF, "vllm", "serve", checkpoint, "-tp", "1"]
+    for address in encoders.addresses:
+        # Not the name that it advertises, which the workers are therefore not allowed to call.
+        command += ["--encoder", address.replace("127.0.0.1", "localhost")]
     command += [f"--max-held-bytes={HELD_ROWS << 10}", "--reserve-seconds=0"]
     command += ["--limit-mm-per-prompt.video", "2", "--middleware", "tests.vllm.served.stamp"]
     config = {
@@ -58,9 +61,9 @@ async def front(checkpoint, encoder, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-async def no_lease_is_left(encoder, front):
+async def no_lease_is_left(encoders, front):
     yield
-    await encoder.until_idle()
+    await encoders.until_idle()
 
 
 @pytest.fixture
@@ -129,13 +132,14 @@ async def test_the_reasoning_parser_reads_the_answer(front, oracle, question):
     assert (message.reasoning, message.content) == (oracle.answer(question).text, None)
 
 
-async def test_choices_share_one_fetch(front, encoder, oracle, question):
-    before = encoder.metric("row_bytes_total:shared_memory")
+async def test_choices_share_one_fetch(front, encoders, oracle, question):
+    before = encoders.metric("row_bytes_total:shared_memory")
+    question["cache_salt"] = "new to the prefix cache"
     answer = await front.create(
         question | {"return_token_ids": True}, n=3, temperature=1, top_p=1e-9
     )
     assert [each.token_ids for each in answer.choices] == [oracle.answer(question).token_ids] * 3
-    assert encoder.metric("row_bytes_total:shared_memory") - before == 6 << 10
+    assert encoders.metric("row_bytes_total:shared_memory") - before == 6 << 10
 
 
 async def test_beam_search_has_its_rows_at_every_step(front, oracle, files):
@@ -208,6 +212,42 @@ async def test_a_list_of_frames_is_a_video(front, oracle, files):
     await front.check_list_of_frames(files, oracle)
 
 
+async def test_the_turns_of_a_chat_upload_its_video_once(front, encoders, oracle, files):
+    await front.check_media_is_sent_once(files, oracle, Meters(encoders.pages))
+
+
+@pytest.mark.parametrize("modality", ["image", "video"])
+async def test_a_uuid_stands_for_media_in_every_form_that_vllm_takes(
+    front, oracle, files, modality
+):
+    part = image(files.picture(152)) if modality == "image" else video(files.clip(152))
+    kind, embeds = f"{modality}_url", f"{modality}_embeds"
+    others = [{kind: None}, {"type": embeds, embeds: None}]
+    if modality == "image":
+        others += [{"image_pil": None}, {"type": "image_pil", "image_pil": None}]
+    alone = [*uuids_alone(modality, "7"), *(each | {"uuid": "7"} for each in others)]
+    await front.check_uuid(part | {"uuid": "7"}, [*alone, alone[0] | {"uuid": 7}], oracle)
+
+
+async def test_a_response_takes_a_uuid_too(front, oracle, question, picture):
+    for url in (picture, None):
+        [message] = as_response(url)
+        message["content"][0]["uuid"] = "in a response"
+        answer = await front.client.responses.create(
+            model=front.model, input=[message], max_output_tokens=4, temperature=0
+        )
+        assert answer.output_text == oracle.answer(question).text
+
+
+async def test_a_conversation_names_its_earlier_pictures(front, oracle, files):
+    await front.check_uuids_in_a_conversation(files, oracle)
+
+
+async def test_two_encoders_share_a_request(front, encoders, oracle, files):
+    await front.check_items_are_shared(files, oracle, meters := Meters(encoders.pages))
+    await front.check_a_video_is_shared(files, oracle, meters)
+
+
 async def test_a_part_has_options_of_its_own(front, oracle, files):
     clip = video(files.clip())
     like = ask(clip, mm_processor_kwargs={"fps": 4})
@@ -229,7 +269,7 @@ async def test_a_burst_past_the_encoders_limit_waits_its_turn(front, files):
     assert [each.usage.completion_tokens for each in answers] == [1] * 200
 
 
-async def test_only_the_encoder_downloads(front, encoder, host, oracle, files, question):
+async def test_only_the_encoder_downloads(front, encoders, host, oracle, files, question):
     remote = ask(image(f"http://{host.address}/{files.picture().name}"), "What is this?")
     answer = await front.create(remote, temperature=0)
     assert answer.choices[0].message.content == oracle.answer(question).text
@@ -263,7 +303,7 @@ async def test_a_final_message_is_continued_and_echoed(front, oracle, question):
     assert answer.prompt_text == oracle.processor.decode(expected.prompt)
 
 
-async def test_a_developer_speaks_as_the_system_and_a_uuid_names_nothing(front, oracle, files):
+async def test_a_developer_speaks_as_the_system_and_a_uuid_hides_no_new_media(front, oracle, files):
     for seed in (4, 5):
         part = image(files.picture(seed))
         sent = [turn("developer", "Be brief."), turn("user", part | {"uuid": "same"})]
@@ -298,11 +338,11 @@ async def test_a_field_is_refused_by_name(front, question, fields, rule):
         await front.create(question | fields)
 
 
-async def test_a_chat_with_no_media_keeps_vllms_options(front, encoder):
-    before = encoder.metric("calls_total:OK:Encode")
+async def test_a_chat_with_no_media_keeps_vllms_options(front, encoders):
+    before = encoders.metric("calls_total:OK:Encode")
     fields = {"chat_template": "one two three four", "truncate_prompt_tokens": 3}
     assert (await front.create(ask("Hello", **fields))).usage.prompt_tokens == 3
-    assert encoder.metric("calls_total:OK:Encode") == before
+    assert encoders.metric("calls_total:OK:Encode") == before
 
 
 async def test_a_part_is_refused_by_name(front, host, files, picture):
@@ -310,7 +350,8 @@ async def test_a_part_is_refused_by_name(front, host, files, picture):
     cases = [
         ([{"type": "image_embeds", "image_embeds": "AAAA"}], "image_embeds"),
         ([{"type": "audio_url", "audio_url": {"url": picture}}], "audio_url"),
-        ([{"type": "image_url", "image_url": None, "uuid": "seen"}], "uuid"),
+        ([{"type": "image_url", "image_url": {"url": ""}}], "has no URL"),
+        ([{"type": "image_embeds", "image_embeds": "AAAA", "uuid": "a"}], "image_embeds"),
         ([image(picture) | {"resized_height": 64}], "resized_height"),
         ([image(files.picture())], "media.local_file"),
         ([image(files.picture().as_uri())], "media.local_file"),
@@ -349,22 +390,24 @@ async def test_videos_that_contradict_their_headers_are_answered_and_counted(fro
     assert counted["tokens"] == sound.answer(request).prompt
 
 
-async def test_slow_videos_leave_turns_for_images(front, encoder, host, oracle, question):
-    slow = [ask(video(f"http://{host.address}/slow/{number}")) for number in range(40)]
+async def test_slow_videos_leave_turns_for_images(front, encoders, host, oracle, question):
+    slow = [ask(video(f"http://{host.address}/slow/{number}")) for number in range(60)]
     waiting = [asyncio.create_task(front.create(each)) for each in slow]
-    await encoder.until("queue_depth:requests", lambda count: count >= 24)
+    await encoders.until("queue_depth:requests", lambda count: count >= 48)
     assert await front.differences(question, oracle) == []
-    assert encoder.metric("queue_depth:requests") == 24
+    assert encoders.metric("queue_depth:requests") == 48
     assert all(task.cancel() for task in waiting)
-    await encoder.until_idle()
+    await encoders.until_idle()
     host.forget_stalls()
 
 
-async def test_a_request_that_vllm_refuses_after_rendering_keeps_no_lease(front, encoder, question):
-    before = encoder.metric("calls_total:OK:Encode")
+async def test_a_request_that_vllm_refuses_after_rendering_keeps_no_lease(
+    front, encoders, question
+):
+    before = encoders.metric("calls_total:OK:Encode")
     with failing(400, "logprobs"):
         await front.create(question, logprobs=True, top_logprobs=99)
-    assert encoder.metric("calls_total:OK:Encode") == before + 1
+    assert encoders.metric("calls_total:OK:Encode") == before + 1
 
 
 async def test_an_answer_that_would_outrun_the_rotary_table_is_refused(front, oracle, files):
@@ -375,9 +418,11 @@ async def test_an_answer_that_would_outrun_the_rotary_table_is_refused(front, or
     assert await front.differences(request, oracle) == []
 
 
-async def test_a_caller_cannot_give_the_connector_an_order(front, encoder, oracle, files, question):
+async def test_a_caller_cannot_give_the_connector_an_order(
+    front, encoders, oracle, files, question
+):
     async with (
-        AsyncClient(encoder=encoder.process.address) as client,
+        AsyncClient(encoder=encoders.addresses) as client,
         await client.encode(ask(image(files.picture(9)))) as theirs,
     ):
         # Had it been obeyed, the worker would have refused its address, and failed the request.
@@ -390,18 +435,19 @@ async def test_a_caller_cannot_give_the_connector_an_order(front, encoder, oracl
         await front.post("/inference/v1/generate", {"token_ids": [1], "sampling_params": {}})
 
 
-async def test_leases_end_long_before_the_answer(front, encoder, question):
+async def test_leases_end_long_before_the_answer(front, encoders, question):
     ended = front.metric("request_success_total")
     async with await front.create(question | LONG, n=2, stream=True) as stream:
         await anext(stream)
-        await encoder.until_idle()
+        await encoders.until_idle()
         assert front.metric("request_success_total") == ended
 
 
 async def test_a_worker_with_no_room_gives_a_429_even_to_a_stream(front, files):
-    large = ask(image(files.picture(0, 1120, 1120)))  # more than half of HELD_ROWS
+    # Each is more than half of HELD_ROWS.
+    held, large = (ask(image(files.picture(seed, 1120, 1120))) for seed in (0, 1))
     url = with_data_urls(large)["messages"][0]["content"][0]["image_url"]["url"]
-    async with await front.create(large | LONG, stream=True) as holding:
+    async with await front.create(held | LONG, stream=True) as holding:
         await anext(holding)
         for stream in (False, True):
             with failing(429, "overload.held_bytes") as caught:
@@ -417,7 +463,7 @@ async def test_a_worker_with_no_room_gives_a_429_even_to_a_stream(front, files):
                 )
 
 
-async def test_no_lease_is_left_after_100_disconnects(front, encoder, host, oracle, question):
+async def test_no_lease_is_left_after_100_disconnects(front, encoders, host, oracle, question):
     stalling = ask(*question["messages"][0]["content"], image(f"http://{host.address}/slow/a"))
 
     async def hang_up(request, moment, stream):
@@ -436,23 +482,23 @@ async def test_no_lease_is_left_after_100_disconnects(front, encoder, host, orac
         await hang_up(stalling, host.stalled, stream=number % 2 == 1)
     with front.paused():
         for number in range(40):
-            await hang_up(question, lambda: encoder.until("leases", bool), stream=number % 2 == 1)
-            await encoder.until_idle()
+            await hang_up(question, lambda: encoders.until("leases", bool), stream=number % 2 == 1)
+            await encoders.until_idle()
     for _ in range(20):
         await services.eventually(has_stopped)
         await hang_up(question, lambda: services.eventually(is_running), stream=False)
     for _ in range(20):
         await front.disconnect(question | LONG, None)
-    await encoder.until_idle()
+    await encoders.until_idle()
     await services.eventually(has_stopped)
     assert await front.differences(question, oracle) == []
 
 
-async def test_vllms_benchmark_completes_with_images(front, encoder, tmp_path):
-    before = encoder.metric("calls_total:OK:Encode")
+async def test_vllms_benchmark_completes_with_images(front, encoders, tmp_path):
+    before = encoders.metric("calls_total:OK:Encode")
     plain = "--extra-body", json.dumps(served.PLAIN)
     result = await asyncio.to_thread(
         served.benchmark, front.url, front.model, tmp_path, 16, 4, *plain
     )
     assert result == (16, 0, 64)
-    assert encoder.metric("calls_total:OK:Encode") == before + 16
+    assert encoders.metric("calls_total:OK:Encode") == before + 16

@@ -24,9 +24,9 @@ from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, NotAl
 Entry = dict[str, Any]
 
 _MODALITIES = {"image_url": "image", "input_image": "image", "video_url": "video"}
+# vLLM also takes a uuid alone in a part of these kinds.
+_ONLY_EMPTY = {"image_pil": "image", "image_embeds": "image", "video_embeds": "video"}
 _NOT_MEDIA = (*TEXT_PART_TYPES, "tool_reference", "prompt_embeds")
-# The encoder knows an item by its content, so a uuid adds nothing. vLLM ignores `detail` too.
-_IGNORED_KEYS = ("type", "uuid", "detail")
 # It holds an item's place while vLLM reads the messages: the one kind of part that is left alone.
 _PLACE = {"type": "tool_reference", "name": "mmhandoff\0media"}
 _OWN_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
@@ -50,15 +50,17 @@ def take_media(given: Sequence[Mapping[str, Any]]) -> tuple[list[Entry], list[En
 
 
 def _item(part: Entry, kind: str, source: object, at: str) -> Entry:
-    if kind not in _MODALITIES:
+    uuid = "" if part.get("uuid") is None else str(part["uuid"])
+    is_recalled = bool(uuid) and not source
+    if not (modality := _MODALITIES.get(kind) or (is_recalled and _ONLY_EMPTY.get(kind))):
         raise _unsupported(at, f"{at} has type {kind!r}, but media must be an image or a video URL")
-    if not isinstance(source, str) or not source:
-        raise _unsupported(at, f"{at} has no URL; a uuid or a file_id cannot stand for its media")
-    name = f"{_MODALITIES[kind]}_url"
-    # The SDK refuses the keys that it does not know.
-    others = {key: value for key, value in part.items() if key not in _IGNORED_KEYS}
-    inner = part[name] if isinstance(part[name], dict) else {}
-    return others | {"type": name, name: inner | {"url": source}}
+    if not is_recalled and not (source and isinstance(source, str)):
+        raise _unsupported(at, f"{at} has no URL, and no uuid of media that was sent earlier")
+    name = f"{modality}_url"
+    # The SDK refuses the keys that it does not know. vLLM ignores `detail`.
+    others = {key: value for key, value in part.items() if key not in (kind, "detail")}
+    inner = part[name] if isinstance(part.get(name), dict) else {}
+    return others | {"type": name, name: inner | {"url": source or ""}, "uuid": uuid}
 
 
 def encoder_request(

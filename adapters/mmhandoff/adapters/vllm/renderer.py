@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from mmhandoff.adapters.vllm.middleware import EXCHANGE, Exchange
 from mmhandoff.adapters.vllm.serve import MIDDLEWARE
 from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.adapters.vllm.target import describe
+from mmhandoff.adapters.vllm.turns import Turns
 from mmhandoff.client import AsyncClient, Tls
 from mmhandoff.client.request import weight_of_body
 from mmhandoff.core.checked import check
@@ -48,8 +48,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         encoder_channels(settings.intake)  # what the workers would refuse, once they had loaded
         tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
         self._settings = settings
-        self._turns = asyncio.Semaphore(_CALLS_PER_ENCODER * len(settings.encoder))
-        self._video_turns = asyncio.Semaphore(_VIDEO_CALLS_PER_ENCODER * len(settings.encoder))
+        self._turns, self._video_turns = Turns(_CALLS_PER_ENCODER), Turns(_VIDEO_CALLS_PER_ENCODER)
         self._client = AsyncClient(
             encoder=settings.encoder,
             tls=None if tls == Tls() else tls,
@@ -129,7 +128,9 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
 
         It also could not change a prompt that a file turned out to contradict.
         """
-        async with self._video_turns if chats.has_video(body) else nullcontext(), self._turns:
+        count = len(await self._client._encoders._peers.current())
+        video_turn = self._video_turns.take(count) if chats.has_video(body) else nullcontext()
+        async with video_turn, self._turns.take(count):
             exchange.hold(encoded := await self._client.encode(body))
         if self._settings.allow_encoder:
             return encoded.handoff
