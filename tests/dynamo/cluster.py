@@ -73,10 +73,12 @@ class Cluster:
 
     @asynccontextmanager
     async def serving(self, model, addresses, *flags, **environment):
-        """A worker for each of two running services. The flags are the generate worker's."""
+        """A worker of each kind, for running services. The flags are the generate worker's."""
+        given = addresses["encoder"]
+        encoders = [f"--encoder={each}" for each in ([given] if isinstance(given, str) else given)]
         name, prefill = f"--model-name={model}", f"--prefill={addresses['prefill']}"
         with (
-            self.worker("encode", name, f"--encoder={addresses['encoder']}") as encode,
+            self.worker("encode", name, *encoders) as encode,
             self.worker("generate", name, prefill, *flags, **environment) as generate,
         ):
             for worker in (encode, generate):

@@ -13,6 +13,7 @@ import pytest
 from tests.dynamo.cluster import ON_LOOPBACK, data_url
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
+from tests.support.fronts import Front, Meters, uuids_alone
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import TOLERANCE
 
@@ -22,9 +23,11 @@ MODEL = "tiny/qwen"
 @pytest.fixture(scope="module")
 async def deployed(cluster, qwen, files):
     flags, name = [qwen.folder, "--device=cpu"], f"--model-name={MODEL}"
+    pages = [services.free_address(), services.free_address()]
+    own = [["--inline-bytes=0", f"--metrics-listen={page}"] for page in pages]
     with (
-        services.service("encoder", *flags, "--inline-bytes=0") as first,
-        services.service("encoder", *flags, "--inline-bytes=0") as second,
+        services.service("encoder", *flags, *own[0]) as first,
+        services.service("encoder", *flags, *own[1]) as second,
         services.service("prefill", *flags, "--chunk-tokens=16") as prefill,
         cluster.worker("encode", f"--encoder={first.address}", name) as one,
         cluster.worker("encode", f"--encoder={second.address}", name) as other,
@@ -34,7 +37,13 @@ async def deployed(cluster, qwen, files):
         for worker in workers:
             await worker.says(f"serving {MODEL}")
         await cluster.until_it_answers(MODEL, ask(image(files.picture())))
-        yield SimpleNamespace(encoders=[first, second], prefill=prefill, workers=workers)
+        yield SimpleNamespace(
+            encoders=[first, second],
+            prefill=prefill,
+            workers=workers,
+            meters=Meters(pages),
+            front=Front(cluster.openai, MODEL, reports_ids=False),
+        )
 
 
 @pytest.fixture
@@ -176,7 +185,7 @@ async def test_an_encoders_error_reaches_the_caller_with_its_rule(chat, files):
             (ask(image(files.picture().as_uri())), "media.local_file"),
             (ask(video(url)), "media.host_not_allowed"),
             (ask(video(files.clip()), mm_processor_kwargs={"fsp": 2}), "options.unsupported"),
-            (ask({"type": "image_url", "uuid": "a"}), "request.unsupported"),
+            (ask({"type": "image_url", "uuid": "a"}), "media.uuid_unknown"),
             (ask(sound), "request.unsupported"),
             (ask({"type": "audio_url", "audio_url": {"url": url}}), "request.unsupported"),
             (ask("a" * 20000), "limit.prompt_tokens"),
@@ -185,6 +194,35 @@ async def test_an_encoders_error_reaches_the_caller_with_its_rule(chat, files):
                 await chat(request)
             with pytest.raises(openai.APIError, match=rule):
                 await chat(request, stream=True)
+
+
+async def test_a_uuid_is_found_whichever_worker_dynamo_picks(deployed, qwen, files):
+    part = image(files.picture(152)) | {"uuid": "it"}
+    forms = [{}, {"image_url": None}, {"image_url": {"url": ""}}]  # its front end takes no other
+    alone = [{"type": "image_url", "uuid": "it"} | each for each in forms]
+    await deployed.meters.reset()
+    await deployed.front.check_uuid(part, alone, qwen.oracle)
+    assert min(await deployed.meters.each("file_bytes_total:upload")) == 0
+    await deployed.front.check_uuids_in_a_conversation(files, qwen.oracle)
+
+
+async def test_dynamo_takes_a_videos_uuid_only_beside_its_url(deployed, qwen, files):
+    part, front = video(files.clip()), deployed.front
+    assert await front.differences(ask(part | {"uuid": "it"}), qwen.oracle, ask(part)) == []
+    for alone in uuids_alone("video", "it"):
+        with pytest.raises(openai.BadRequestError, match=r"Invalid request|Failed to deserialize"):
+            await front.create(ask(alone))
+
+
+async def test_a_worker_with_both_encoders_sends_media_once_and_shares_requests(
+    cluster, deployed, qwen, files
+):
+    both = [each.address for each in deployed.encoders]
+    async with cluster.serving("fleet", {"encoder": both, "prefill": deployed.prefill.address}):
+        front = Front(cluster.openai, "fleet", reports_ids=False)
+        await front.check_media_is_sent_once(files, qwen.oracle, deployed.meters)
+        await front.check_items_are_shared(files, qwen.oracle, deployed.meters)
+        await front.check_a_video_is_shared(files, qwen.oracle, deployed.meters)
 
 
 async def test_the_example_in_the_manual_runs(cluster, deployed, runtime, qwen, files, tmp_path):
@@ -219,3 +257,5 @@ async def test_requests_keep_succeeding_after_an_encoder_is_killed(deployed, cha
     deployed.encoders[0].process.kill()
     for request in [requests(files)[name] for name in ("video", "text")] * 4:
         assert differences(await chat(request), qwen.oracle.answer(request)) == []
+    with pytest.raises(openai.BadRequestError, match=r"media\.uuid_unknown"):
+        await chat(ask(uuids_alone("image", "never sent")[0]))

@@ -79,6 +79,7 @@ class GenerateWorker:
         failure: MMHandoffError = errors.UnavailableError(
             "dynamo.no_handoff", "the request came with no handoff, and there is no encode worker"
         )
+        unknown = None
         sources = self._encoders.sources(request, context)
         while (source := next(sources, None)) is not None:
             curable = _NO_HANDOFF
@@ -92,9 +93,14 @@ class GenerateWorker:
                 if error.rule == "lease.mispredicted" and not request.get(hop.NOT_EARLY):
                     # Any encoder would plan it wrongly, but this one may hold the other items.
                     request = {**request, hop.NOT_EARLY: True}
-                    worker = source if isinstance(source, int) else int(source["worker"])
-                    sources = chain([worker], sources)
-        raise failure
+                    sources = chain([_worker_of(source)], sources)
+            except errors.InvalidRequestError as error:
+                if error.rule != "media.uuid_unknown":
+                    raise
+                if not unknown:  # Dynamo picks a worker with no regard to where the media went
+                    unknown, sources = error, self._encoders.all_but(source)
+        # A busy encoder may have the media. If one that is lost had it, it must be sent again.
+        raise unknown if unknown and not isinstance(failure, errors.OverloadedError) else failure
 
     async def _opening(self, handoff: Handoff, body: Mapping[str, Any], context: Any) -> str:
         # A schema holds from the first token, so such an answer has no reasoning.
@@ -108,6 +114,10 @@ class GenerateWorker:
             return body
         features = (await self._client.prefill_info()).info.features
         return body if "top_logprobs" in features else body | {"top_logprobs": 0}
+
+
+def _worker_of(source: Source) -> int:
+    return source if isinstance(source, int) else int(source["worker"])
 
 
 async def _next_or_empty(chunks: asyncio.Queue[Chunk | None]) -> Chunk | None:
@@ -152,6 +162,9 @@ class Encoders:
         workers = self._encode.instance_ids()
         workers.sort(key=lambda worker: (str(worker) == last, random.random()))
         yield from workers[:_MAX_ASKED]
+
+    def all_but(self, source: Source) -> Iterator[Source]:
+        return (worker for worker in self._encode.instance_ids() if worker != _worker_of(source))
 
     async def lay_out(self, context: Any, text: str) -> Handoff:
         """The prompt of a chat that is only this text."""

@@ -30,7 +30,7 @@ def read_request(request: Preprocessed) -> dict[str, Any]:
     """The body for the SDK. Whatever cannot be honoured is refused here, before any work."""
     extra = request.get("extra_args") or {}
     given = read_prompt(request["token_ids"])
-    _place_media(given["messages"], request.get("multi_modal_data") or {})
+    _place_media(given["messages"], request)
     for group in (*(request.get(name) for name in _OPTION_GROUPS), extra.get("sampling_options")):
         given |= group or {}
     given |= {name: request.get(name) for name in _PASSED_ON}
@@ -55,8 +55,9 @@ def _guidance(guided: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _place_media(messages: list[Any], media: Mapping[str, list[Any]]) -> None:
-    """The front end leaves a bare {"type": "image"} in place, and lists the URLs by modality."""
+def _place_media(messages: list[Any], request: Preprocessed) -> None:
+    """The front end leaves a bare {"type": "image"} in place, and lists URLs and uuids by kind."""
+    media, uuids = (request.get(f"multi_modal_{name}") or {} for name in ("data", "uuids"))
     places = [
         part
         for message in messages
@@ -71,10 +72,11 @@ def _place_media(messages: list[Any], media: Mapping[str, list[Any]]) -> None:
         parts = [part for part in places if part.get("type") == kind.removesuffix("_url")]
         if len(parts) != len(sources):
             raise _unsupported(f"{len(parts)} {kind} parts came with {len(sources)} URLs")
+        names = iter(uuids.get(kind) or ())
         for part, source in zip(parts, sources, strict=True):
-            if "Url" not in source:
-                raise _unsupported(f"each {kind} part needs a URL; a uuid cannot stand for one")
-            part |= {"type": kind, kind: source["Url"]}
+            if "Url" not in source and "UuidOnly" not in source:
+                raise _unsupported(f"each {kind} part needs a URL or a uuid")
+            part |= {"type": kind, kind: source.get("Url"), "uuid": next(names, None)}
 
 
 def _unsupported(message: str) -> InvalidRequestError:
