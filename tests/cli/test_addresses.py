@@ -70,10 +70,10 @@ def test_only_the_workers_take_addresses_from_variables(monkeypatch, command, va
     assert addresses_of(monkeypatch, command, variables) == expected
 
 
-async def test_run_passes_over_what_is_not_there(rig, monkeypatch):
+async def test_run_passes_over_what_is_not_there(rig):
     async with encoder_here(rig.encoder) as encoder, prefill_here(rig.engine) as prefill:
-        monkeypatch.setenv("MMHANDOFF_ENCODER", f"{free_address()} {encoder}")
-        flags = f"--prefill={prefill}", f"--prefill={free_address()}"
+        flags = [f"--encoder={free_address()}", f"--encoder={encoder}"]
+        flags += [f"--prefill={prefill}", f"--prefill={free_address()}"]
         done = await asyncio.to_thread(mmhandoff, "run", *flags, "--max-tokens=8", "--json", "x")
     assert tuple(done.json["token_ids"]) == rig.expected()
 

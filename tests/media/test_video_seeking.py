@@ -102,7 +102,7 @@ def in_parts(planned, *cuts):
     ("container", "codec", "options"),
     [
         ("mp4", "libx264", None),
-        ("mpegts", "libx264", OPEN_GROUPS),
+        ("mpegts", "libx264", None),
         ("avi", "libx264", OPEN_GROUPS),
         ("mp4", "libx265", None),
         ("webm", "libvpx-vp9", None),
@@ -126,3 +126,12 @@ def test_a_part_decodes_only_its_own_groups(decoded):
 def test_the_last_part_finds_that_the_end_of_a_video_is_not_as_promised():
     with pytest.raises(MispredictedError):
         in_parts(plan(mispredicted(), [2, 26]), 1)
+
+
+def test_a_part_that_meets_an_unexpected_frame_does_not_vouch_for_the_others():
+    """Read whole, the frames given so far are compared with a scan's. Damage can shift them."""
+    data, indices = encode("mpegts", options=OPEN_GROUPS), range(0, 60, 4)
+    with pytest.raises(MispredictedError):
+        in_parts(plan(data, indices), *range(1, len(indices)))
+    exact = in_parts(plan(data, indices, exact=True), *range(1, len(indices)))
+    assert np.array_equal(exact, read(data, indices).frames)

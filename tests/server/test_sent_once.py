@@ -1,7 +1,11 @@
 """Media that an encoder has seen is not sent or downloaded again, and is never mistaken."""
 
+import os
+import threading
 from contextlib import asynccontextmanager
 from email.utils import formatdate
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -165,6 +169,12 @@ async def test_every_kind_of_media_can_be_recalled_on_a_real_model(qwen, files):
         assert [each.content_key for each in again.handoff.items] == [
             each.content_key for each in first.handoff.items
         ]
+        for rate in ({"fps": 2}, {}):  # as a caller that only takes the frames out would write it
+            body = ask(parts[2] | {"video": None, "fps": None, "uuid": "2"} | rate)
+            async with await client.encode(body | {"mm_processor_kwargs": {"fps": 2}}) as handoff:
+                assert handoff.items[0].content_key == first.handoff.items[2].content_key
+        with refused("request.invalid", "uuid has 5000 characters"):
+            await client.encode(ask(parts[0] | {"uuid": "." * 5000}))
         options = {"mm_processor_kwargs": {"num_frames": 4, "fps": None}}
         other = await client.chat(ask(alone[1], **options)).result()
         assert differences(other, qwen.oracle.answer(ask(parts[1], **options))) == []
@@ -246,6 +256,23 @@ async def test_a_server_that_promises_no_change_is_not_asked_meanwhile(rig, head
         for _ in range(3):
             assert await rows_for(client, part) == rig.expected(A)
         assert site.statuses == [200]
+
+
+async def test_a_file_that_is_replaced_by_an_older_one_is_seen(rig):
+    handler = partial(SimpleHTTPRequestHandler, directory=rig.folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        host = join_address(*site.server_address)
+        async with counted(rig, allow_media_host=(host,)) as client:
+            for part, modified in [(A, 1e9), (B, 9e8)]:
+                (path := rig.folder / "clip").write_bytes(part["video"])
+                os.utime(path, (modified, modified))
+                for _ in range(2):
+                    assert await rows_for(client, video(f"http://{host}/clip")) == rig.expected(
+                        part
+                    )
+                assert await client.came_by("download") == SIZE
+        site.shutdown()
 
 
 async def test_a_redirect_to_another_file_with_the_same_tag_is_seen(rig):

@@ -1,6 +1,7 @@
 """Encoders that share a request: who does the work, and what a peer's failure costs."""
 
 import asyncio
+import gc
 import json
 import signal
 from collections import Counter
@@ -16,6 +17,7 @@ from mmhandoff.client.request import read_chat
 from mmhandoff.client.upload import name_of, ranked
 from mmhandoff.core import Limits
 from mmhandoff.rpc.address import join_address
+from mmhandoff.server.encoder.fleet import Errand
 from tests.support import pieces, synthetic
 from tests.support.certificates import issue
 from tests.support.refusals import refused
@@ -27,6 +29,7 @@ from tests.support.services import (
     held_bytes,
     metric,
     prefill_here,
+    until_metric,
     until_nothing_is_held,
 )
 from tests.support.synthetic import recipe, request
@@ -240,6 +243,44 @@ async def test_work_for_peers_does_not_turn_a_caller_away(rig):
             await rig.answers(other, recipe(1))
         gate.set()
         await answering
+
+
+@pytest.mark.parametrize("is_full", [True, False], ids=["left by a peer", "on a peer"])
+async def test_a_requests_many_items_have_only_one_share_of_a_tower(rig, is_full):
+    async with fleet(rig, {}, {"max_requests": 0} if is_full else {}) as client:
+        lead, peer = addresses = list(client.backends)
+        worker = lead if is_full else peer
+        backend, pages = client.backends[worker], list(islice(at_home(peer, addresses, 3), 8))
+        gate = backend.gate(99, 0)
+        async with AsyncClient(encoder=worker) as other, AsyncExitStack() as held:
+
+            async def start(who, *parts):
+                await held.enter_async_context(await who.encode(request(*parts), early=True))
+
+            await start(other, recipe(1, seed=99))
+            await eventually(lambda: backend.batches)
+            await start(client, led_by(lead, addresses), *pages)
+            if is_full:
+                await until_metric(client.pages[lead], "assists_total:failed", lambda n: n == 8)
+            else:
+                await until_metric(client.pages[peer], "queue_depth:tower", lambda n: n == 9)
+            await eventually(lambda: any(100 <= seed < 5000 for seed, _ in backend.decoded))
+            await asyncio.sleep(0.2)  # what could wrongly be decoded has time to be
+            assert len([seed for seed, _ in backend.decoded if 100 <= seed < 5000]) == 1
+            gate.set()
+            await eventually(lambda: len(towered(backend)) >= 1 + 8 * 3)
+
+
+async def test_a_shared_video_that_fails_lets_go_of_its_file_at_once(rig):
+    async with fleet(rig, {}, {}) as client:
+        lead, *_ = addresses = list(client.backends)
+        gc.collect(), gc.disable()
+        try:
+            with refused("media.damaged"):
+                await client.encode(request(next(at_home(lead, addresses, 8, damaged=7))))
+            await eventually(lambda: not any(type(each) is Errand for each in gc.get_objects()))
+        finally:
+            gc.enable()
 
 
 async def test_a_cancel_stops_the_peers_too(rig):

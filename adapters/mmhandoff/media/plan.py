@@ -78,8 +78,8 @@ class VideoPlan:
         """Yield a contiguous [H, W, 3] for `indices[start:stop]`. A repeat is the same array.
 
         Run it to its end, since the last checks come after the last frame. It may call the
-        sampler again, and raises `MispredictedError` if the plan or a frame proves wrong. Of a video
-        that is read in parts, it is the last part that checks the number of frames.
+        sampler again, and raises `MispredictedError` if the plan or a frame proves wrong. A video
+        that is read in parts is right only if no part raises it.
         """
         indices = self.indices[start:stop]
         if self._scan is not None:
@@ -93,9 +93,11 @@ class VideoPlan:
                 yield frame
             return
         frame = None
-        yield from self._resume(indices, checksums)
+        if len(indices) < len(self.indices):  # the other parts' frames cannot be compared here
+            raise MispredictedError("the video's headers did not lead to the frames they promise")
+        yield from self._resume(checksums)
 
-    def _resume(self, indices: Sequence[int], checksums: Sequence[int]) -> Frames:
+    def _resume(self, checksums: Sequence[int]) -> Frames:
         """Scan the file, and give the other frames if the plan and those given were right."""
         exact = yield from _plan_by_scan(self._video)
         if exact != self:
@@ -108,7 +110,7 @@ class VideoPlan:
                 exact,
             )
         given = iter(checksums)
-        with closing(exact._read(indices)) as frames:
+        with closing(exact._read(exact.indices)) as frames:
             for frame in frames:
                 if frame is None or (checksum := next(given, None)) is None:
                     yield frame

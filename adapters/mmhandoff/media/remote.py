@@ -82,7 +82,10 @@ async def _follow(
             try:
                 async with session.get(target, allow_redirects=False, headers=asking) as response:
                     if response.status == 304 and asking:
-                        return Downloaded(None, kept)
+                        if await _is_unchanged(session, response, asking):
+                            return Downloaded(None, kept)
+                        kept = None
+                        continue
                     if response.status == 200:
                         validators = _validators(target, response)
                         body = await _read(response, target, max_bytes, spend)
@@ -94,6 +97,18 @@ async def _follow(
                 raise _failed(target, _cause(error)) from None
             target = _checked(location, target, allowed_hosts)
     raise _failed(target, f"it was redirected more than {_MAX_REDIRECTS} times")
+
+
+async def _is_unchanged(
+    session: aiohttp.ClientSession, response: aiohttp.ClientResponse, asking: Mapping[str, str]
+) -> bool:
+    """Asked by date, a server says only that a file is no newer. It may have been rolled back."""
+    if (date := asking.get("If-Modified-Since")) is None:
+        return True
+    if "Last-Modified" not in response.headers:
+        async with session.head(response.url) as response:
+            pass
+    return response.headers.get("Last-Modified", date) == date
 
 
 def _validators(target: URL, response: aiohttp.ClientResponse) -> Validators | None:

@@ -183,28 +183,17 @@ class Encoders:
         self._peers = Peers(EncoderPeer, addresses, "encoder", connections)
 
     async def encode(self, upload: ChatUpload, early: bool, deadline: Deadline) -> AsyncEncoded:
-        """The home of the chief item leads. If it lacks a uuid, the others are asked in turn."""
+        """The home of the chief item leads. If it cannot, the others are asked in turn."""
         peers = {peer.address: peer for peer in await self._peers.current(deadline)}
         chief = _chief_item(upload.chat) if len(peers) > 1 else None
         name = secrets.token_bytes(8) if chief is None else name_of(chief)
-        untried = {address: peers[address] for address in ranked(name, peers)}
+        order = [peers[address] for address in ranked(name, peers)]
 
-        async def lead(peer: EncoderPeer) -> AsyncEncoded:
-            del untried[peer.address]
-            others = [address for address, other in untried.items() if not other.is_down]
-            return await peer.encode(upload, early, [] if chief is None else others, deadline.left)
+        def lead(peer: EncoderPeer) -> Awaitable[AsyncEncoded]:
+            others = [each.address for each in order if each is not peer and not each.is_down]
+            return peer.encode(upload, early, [] if chief is None else others, deadline.left)
 
-        unknown = None
-        while True:
-            try:
-                return await first_to_answer(list(untried.values()), lead)
-            except MMHandoffError as error:
-                if error.rule == "media.uuid_unknown":
-                    unknown = unknown or error
-                elif not (unknown and _says_nothing_of_uuids(error)):
-                    raise
-                if unknown and not untried:
-                    raise unknown from None
+        return await first_to_answer(order, lead)
 
     async def any(self, call: Callable[[EncoderPeer], Awaitable[T]], deadline: Deadline) -> T:
         return await first_to_answer(await self._peers.current(deadline), call)
@@ -258,7 +247,7 @@ def _release_of(handoff: Handoff) -> encoder_pb2.ReleaseRequest:
 
 
 def _chief_item(chat: chat_pb2.Chat) -> chat_pb2.Part | None:
-    """The one that would cost most to move: the first of unknown size, or else the largest."""
+    """The hardest to move: the first uuid alone, or else the first URL, or else the largest."""
 
     def cost(part: chat_pb2.Part) -> tuple[float, bytes]:
         frames, files = part.frames, files_of(part)
@@ -269,8 +258,3 @@ def _chief_item(chat: chat_pb2.Chat) -> chat_pb2.Part | None:
 
     parts = (part for message in chat.messages for part in message.parts)
     return max((part for part in parts if not part.HasField("text")), key=cost, default=None)
-
-
-def _says_nothing_of_uuids(error: MMHandoffError) -> bool:
-    """The caller can still be served by sending the media again."""
-    return isinstance(error, UnavailableError) or error.rule == "version.feature_unsupported"

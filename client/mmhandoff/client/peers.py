@@ -28,9 +28,11 @@ _log = logging.getLogger("mmhandoff.client")
 _DOWN_SECONDS = 5.0
 _STRAGGLER_SECONDS = 1.0  # for a name's first answer, when there are other services to call
 
-# Another service may be tried after these. If all fail, the kind that comes first here is raised:
-# an overload has a hint, and a lease is lost only if every encoder says so.
-_PASSING = (OverloadedError, UnavailableError, LeaseLostError)
+# Another service may be tried after these kinds and rules. If all fail, the one that comes first
+# here is raised: an overload has a hint, media can be sent again to those that are up, and a lease
+# is lost only if every encoder says so.
+_UUID = "media.uuid_unknown"
+_PASSING = (OverloadedError, _UUID, UnavailableError, LeaseLostError, "version.feature_unsupported")
 
 
 class Peer:
@@ -188,24 +190,24 @@ async def first_to_answer(
     peers: Sequence[P],
     call: Callable[[P], Awaitable[T]],
     is_final: Callable[[MMHandoffError], bool] = lambda _: False,
-    passing_rules: Collection[str] = (),
 ) -> T:
-    """There must be a peer. After an error that `is_final`, no other is tried.
-
-    An error with one of `passing_rules` also gives way, and is raised only if there was no other.
-    """
+    """There must be a peer. After an error that `is_final`, no other is tried."""
     failures: list[MMHandoffError] = []
     for peer in sorted(peers, key=lambda peer: peer.is_down):
         try:
             return await call(peer)
         except MMHandoffError as error:
-            if not (isinstance(error, _PASSING) or error.rule in passing_rules) or is_final(error):
+            if _kind_of(error) not in _PASSING or is_final(error):
                 raise
             failures.append(error)
             if isinstance(error, UnavailableError):
                 peer.mark_down()
-            if len(failures) < len(peers) and not isinstance(error, LeaseLostError):
+            if len(failures) < len(peers) and _kind_of(error) not in (LeaseLostError, _UUID):
                 _log.warning(
                     "trying another %s after %s at %s", peer.kind, error.rule, peer.address
                 )
-    raise min(failures, key=lambda error: (*_PASSING, type(error)).index(type(error)))
+    raise min(failures, key=lambda error: _PASSING.index(_kind_of(error)))
+
+
+def _kind_of(error: MMHandoffError) -> object:
+    return error.rule if error.rule in _PASSING else type(error)

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.25  # for the channel to connect again, perhaps to another service
 _LOST = ("rpc.unavailable", "service.draining")
-_LACKING = ("version.feature_unsupported",)  # which a newer release, or another engine, may have
+_LACKING = "version.feature_unsupported"  # which a newer release, or another engine, may have
 
 
 class PrefillPeer(Peer):
@@ -81,9 +81,7 @@ class Prefills:
         self.peers.require_address()
 
     async def any(self, call: Callable[[PrefillPeer], Awaitable[T]], deadline: Deadline) -> T:
-        return await first_to_answer(
-            await self.peers.current(deadline), call, passing_rules=_LACKING
-        )
+        return await first_to_answer(await self.peers.current(deadline), call)
 
     async def check(self, handoff: Handoff, deadline: Deadline) -> None:
         request = await _carrying(handoff, prefill_pb2.CheckRequest)
@@ -123,7 +121,6 @@ class Prefills:
                 _least_busy_first(await self.peers.current(deadline)),
                 lambda peer: peer.generate(request, deadline.left, take),
                 is_final=lambda error: bool(deltas) or not _is_its_own(error),
-                passing_rules=_LACKING,
             )
 
         try:
@@ -149,7 +146,7 @@ def _least_busy_first(peers: Sequence[PrefillPeer]) -> list[PrefillPeer]:
 
 def _is_its_own(error: MMHandoffError) -> bool:
     """Prefill also passes on its encoder's failures, which another would meet too."""
-    return isinstance(error, OverloadedError) or error.rule in (*_LOST, *_LACKING, "engine.dead")
+    return isinstance(error, OverloadedError) or error.rule in (*_LOST, _LACKING, "engine.dead")
 
 
 def _new_stub(channel: grpc.aio.Channel) -> prefill_pb2_grpc.PrefillServiceAsyncStub:

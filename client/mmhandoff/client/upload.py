@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from blake3 import blake3
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
 from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.v1 import chat_pb2
@@ -38,7 +38,8 @@ def name_of(part: chat_pb2.Part) -> bytes:
 
 def ranked(name: bytes, addresses: Iterable[str]) -> list[str]:
     """Its home first. By rendezvous hashing, an encoder that leaves moves only its own items."""
-    return sorted(addresses, key=lambda address: xxh3_64_intdigest(name + address.encode()))
+    short = xxh3_64_digest(name)  # a URL may be long
+    return sorted(addresses, key=lambda address: xxh3_64_digest(short + address.encode()))
 
 
 def asking_for(is_wanted: Sequence[bool]) -> list[tuple[str, str | bytes]]:

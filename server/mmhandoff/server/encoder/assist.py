@@ -9,10 +9,12 @@ from dataclasses import replace
 from mmhandoff.core import wire
 from mmhandoff.core.errors import InvalidHandoffError, OverloadedError
 from mmhandoff.core.keys import digest
+from mmhandoff.rpc.metadata import current_request_id
 from mmhandoff.server.encoder.fleet import Team
 from mmhandoff.server.encoder.item import EncodedItem, State
 from mmhandoff.server.encoder.pipeline import Pipeline, Request
 from mmhandoff.server.encoder.request import Conversation, invalid
+from mmhandoff.server.encoder.scheduler import Turns
 from mmhandoff.server.handler import RequestStream
 from mmhandoff.v1 import encoder_pb2
 
@@ -36,7 +38,9 @@ async def assisting(
         conversation, modalities=conversation.modalities.union(assignment.modalities)
     )
     is_whole = not assignment.HasField("steps")
-    team = Team(pipeline.fleet, assignment.encoders if is_whole else (), stream.token, leads=False)
+    turns = pipeline.peers_turns.setdefault(current_request_id.get(), Turns())
+    others = assignment.encoders if is_whole else ()
+    team = Team(pipeline.fleet, others, stream.token, turns, leads=False)
     async with pipeline.receiving(
         conversation, team, stream, waits=False, keeps=is_whole
     ) as request:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import time
 from collections import defaultdict, deque
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -28,7 +29,8 @@ from mmhandoff.core.tensor import Array
 from mmhandoff.rpc.address import is_local, socket_path
 from mmhandoff.rpc.metadata import outgoing
 from mmhandoff.server.encoder.files import Content, by_digests
-from mmhandoff.server.encoder.request import Conversation
+from mmhandoff.server.encoder.request import Conversation, MediaPart
+from mmhandoff.server.encoder.scheduler import Turns
 from mmhandoff.server.patience import Patience
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.server.telemetry import Metrics
@@ -44,7 +46,7 @@ _MAX_ENCODERS = 1024  # of a request's list, and of those that are being avoided
 CALLS_PER_PEER = 8  # at once, for one request: enough to fill a batch of that peer's tower
 _LOST_SECONDS, _UNFIT_SECONDS = 5.0, 60.0  # for which a peer is avoided
 _LOST = (UnavailableError, DeadlineExceededError, CorruptDataError)
-_UNFIT = ("lease.encoder_not_allowed", "auth.token", "rpc.unimplemented", "assist.other_model")
+_UNFIT = ("lease.encoder_not_allowed", "rpc.unimplemented", "assist.other_model")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,13 @@ class Order:
     steps: range | None  # None: the whole item
     into: Array
     advance: Callable[[int], object] = lambda _: None  # with the number of rows that have arrived
+    num_silent_pieces: int = 1  # that the peer makes before its first rows can come
+
+
+class Delivery(NamedTuple):
+    """Every row of an order has come."""
+
+    retention_mask: bytes  # empty unless a whole video was pruned
 
 
 class Line:
@@ -92,26 +101,26 @@ class Fleet:
         now = time.monotonic()
         return [each for each in addresses if self._avoided_until.get(each, 0) <= now]
 
-    async def ask(self, address: str, errand: Errand, order: Order) -> bytes | None:
-        """The retention mask, which may be empty, once every row has come. None if it failed."""
+    async def ask(self, address: str, errand: Errand, order: Order) -> Delivery | None:
+        """None if it failed, which has then been logged."""
         line = errand.team.lines[address]
         async with line.places:
             if not self.usable([address]):
                 return None
             try:
-                with line.waiting(self._settings.media_timeout):
+                with line.waiting(self._settings.media_timeout * order.num_silent_pieces):
                     call: Any = (await self._channel(address)).stream_stream(
                         "/mmhandoff.v1.EncoderService/Assist",
                         encoder_pb2.AssistRequest.SerializeToString,
                     )(metadata=outgoing(errand.team.token))
                     with closing(RowStream(call, address, range(len(order.into)))) as stream:
                         await _send(call, errand.assignment(address, order), errand.contents, line)
-                        mask = await self._receive(stream, order, line)
+                        delivery = await self._receive(stream, order, line)
             except MMHandoffError as error:
                 self._note(address, error)
                 return None
         self._outcomes("done").inc()
-        return mask
+        return delivery
 
     async def _channel(self, address: str) -> grpc.aio.Channel:
         if not self._settings.allow_encoder and not _are_neighbours(self._settings.listen, address):
@@ -119,7 +128,7 @@ class Fleet:
         await self._channels.admit(address)
         return self._channels(address)
 
-    async def _receive(self, stream: RowStream, order: Order, line: Line) -> bytes:
+    async def _receive(self, stream: RowStream, order: Order, line: Line) -> Delivery:
         def advance(num_rows: int) -> None:
             line.renew()
             order.advance(num_rows)
@@ -131,7 +140,7 @@ class Fleet:
         await self._receiver.receive(
             Incoming(held, place, stream.blocks(), stream.rows, order.into, advance, lambda: 0)
         )
-        return held.retention_mask
+        return Delivery(held.retention_mask)
 
     def _note(self, address: str, error: MMHandoffError) -> None:
         """A file's own fault is no reason to avoid a peer. This encoder will meet it too."""
@@ -153,10 +162,11 @@ class Team:
     """The encoders of one request. `addresses` begin with this one's."""
 
     def __init__(
-        self, fleet: Fleet, addresses: Sequence[str], token: str | None, leads: bool
+        self, fleet: Fleet, addresses: Sequence[str], token: str | None, turns: Turns, leads: bool
     ) -> None:
         self.fleet = fleet
         self.token = token  # the caller's, so that this encoder shows no secret of its own
+        self.turns = turns  # at this encoder's own scheduler
         self.leads = leads  # if not, this encoder has been chosen as the item's home
         self.is_worthwhile = False  # until the request's size is known
         fitting = (each for each in addresses[:_MAX_ENCODERS] if len(each) < 300)
@@ -174,7 +184,8 @@ class Errand:
 
     team: Team
     conversation: Conversation
-    part: chat_pb2.Part
+    part: MediaPart
+    place: int  # among the request's items
     contents: Sequence[Content]
     failed: set[str] = field(default_factory=set)
 
@@ -188,22 +199,24 @@ class Errand:
     def helpers(self) -> list[str]:
         return ranked(self._name, set(self.team.others) - self.failed)
 
-    async def run(self, address: str, order: Order) -> bytes | None:
+    async def run(self, address: str, order: Order) -> Delivery | None:
         """As `Fleet.ask`."""
-        if (mask := await self.team.fleet.ask(address, self, order)) is None:
+        if (delivery := await self.team.fleet.ask(address, self, order)) is None:
             self.failed.add(address)
-        return mask
+        return delivery
 
     @property
     def _name(self) -> bytes:
-        return name_of(self.part) or self.contents[0].digest
+        return name_of(self.part.wire) or self.contents[0].digest
 
     def assignment(self, address: str, order: Order) -> encoder_pb2.Assignment:
         team, conversation = self.team, self.conversation
-        message = chat_pb2.ChatMessage(role="user", parts=[by_digests(self.part, self.contents)])
+        message = chat_pb2.ChatMessage(
+            role="user", parts=[by_digests(self.part.wire, self.contents)]
+        )
         chat = chat_pb2.Chat(
             messages=[message],
-            processor_options_json=conversation.options_json,
+            processor_options_json=json.dumps(conversation.options_for(self.part)),
             video_pruning_rate=conversation.pruning_rate,
             cache_salt=conversation.cache_salt,
         )
@@ -232,7 +245,8 @@ async def _send(
 def _are_neighbours(own: str, other: str) -> bool:
     """Whether any caller that reaches `own` could have called `other` by itself."""
     if path := socket_path(own):
-        return Path(socket_path(other) or "/").parent == Path(path).absolute().parent
+        theirs = socket_path(other)
+        return theirs is not None and Path(theirs).parent == Path(path).absolute().parent
     with suppress(ValueError):
         return is_local(own) and is_local(other) and not socket_path(other)
     return False

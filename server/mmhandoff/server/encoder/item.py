@@ -27,7 +27,7 @@ from mmhandoff.server.encoder.failures import detached, is_misprediction, mispre
 from mmhandoff.server.encoder.fleet import Errand
 from mmhandoff.server.encoder.request import invalid
 from mmhandoff.server.encoder.rows import check_rows, store_rows
-from mmhandoff.server.encoder.scheduler import Job, Scheduler
+from mmhandoff.server.encoder.scheduler import Job, Scheduler, Turns
 from mmhandoff.server.encoder.stretches import Stretches
 from mmhandoff.server.encoder.whole_items import WholeItems
 from mmhandoff.server.telemetry import Metrics, Stopwatch
@@ -158,8 +158,7 @@ class EncodedItem:
 
     async def _make(self, sources: list[Source]) -> None:
         queue = self._context.metrics.queue_depth.labels
-        # Peers would have to decode all of a file that has misled its plan.
-        errand = None if self._is_exact else sources[0].errand
+        errand = sources[0].errand
         try:
             with ExitStack() as held:
                 with queue("media").track_inprogress():
@@ -182,7 +181,7 @@ class EncodedItem:
             return await whole.plan(source.media, source.options, self._store_block, held)
         steps = cast(PlansItems, context.backend).plan(source.media, source.options, self._is_exact)
         job = Job(steps, is_brief=source.media.modality == "image")
-        context.scheduler.submit([job])
+        context.scheduler.submit({job: 0}, Turns())
         return cast(Plan, await context.scheduler.outcome(job))
 
     async def _place(self, plan: Plan) -> None:
@@ -201,18 +200,19 @@ class EncodedItem:
             raise mispredicted()
         await self._context.arena.open(self.reserved)
 
-    async def _encode(self, plan: Plan, errand: Errand | None) -> None:
+    async def _encode(self, plan: Plan, errand: Errand) -> None:
         watch = Stopwatch()  # an Encode that returns early does not see this time
         rows, context = self.rows, self._context
         steps = self._steps or range(plan.expansion.grid.t)
         stretches = Stretches(plan, steps, self, context.scheduler, errand)
         # A peer's rows reach a twin only at the end, and a pruned item has none to read till then.
         early = not context.arena.twin and not self.pruning_rate
-        home = errand.home() if errand else None
+        shares = not self._is_exact  # peers would each have to decode all of such a file
+        home = errand.home() if shares else None
         if not (home and await self._borrow(stretches, home, early)):
-            self.job = stretches.divide()
+            self.job = stretches.divide() if shares else stretches.alone()
             if home:  # its requests have already submitted their jobs
-                context.scheduler.submit([self.job])
+                stretches.submit(self.job)
             self._enter(State.ENCODING)
             await stretches.make(self.job, early)
             if self.pruning_rate:
@@ -229,12 +229,12 @@ class EncodedItem:
     async def _borrow(self, stretches: Stretches, home: str, early: bool) -> bool:
         self.is_borrowed = True
         self._enter(State.ENCODING)
-        packed = await stretches.borrow(home, self.num_kept, early)
+        delivery = await stretches.borrow(home, self.num_kept, early)
         self.is_borrowed = False
-        if packed is not None and self.pruning_rate:
-            self.mask = pruning.unpack(packed, self.unpruned.shape[0], self.num_kept)
-            return self.mask is not None
-        return packed is not None
+        if delivery is None or not self.pruning_rate:
+            return delivery is not None
+        self.mask = pruning.unpack(delivery.retention_mask, self.unpruned.shape[0], self.num_kept)
+        return self.mask is not None
 
     def _store_block(self, block: Array, first_row: int) -> None:
         place = self.rows[first_row : first_row + len(block)]

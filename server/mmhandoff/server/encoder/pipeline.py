@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
+from weakref import WeakValueDictionary
 
 from mmhandoff.adapters.interface import (
     Encoder,
@@ -40,6 +41,7 @@ from mmhandoff.server.encoder.files import Content
 from mmhandoff.server.encoder.fleet import Errand, Fleet, Team
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, Source, State
 from mmhandoff.server.encoder.request import Conversation, MediaPart
+from mmhandoff.server.encoder.scheduler import Turns
 from mmhandoff.server.encoder.store import Holding, Store, new_lease_id
 from mmhandoff.server.encoder.uploads import Uploads
 from mmhandoff.server.handler import RequestStream
@@ -75,6 +77,8 @@ class Pipeline:
     layout_threads: Executor
     address: str
     locate: Callable[[EncodedItem], list[tensor_pb2.Location]]
+    # Of the requests that peers lead, by their ids.
+    peers_turns: WeakValueDictionary[str | None, Turns] = field(default_factory=WeakValueDictionary)
 
     @property
     def max_tokens(self) -> int:
@@ -84,7 +88,7 @@ class Pipeline:
         self, conversation: Conversation, stream: RequestStream
     ) -> encoder_pb2.EncodeResponse:
         first = stream.first
-        team = Team(self.fleet, first.encoders, stream.token, leads=True)
+        team = Team(self.fleet, first.encoders, stream.token, Turns(), leads=True)
         async with self.receiving(conversation, team, stream) as request:
             for retries in reversed(range(len(request.sources) + 1)):
                 try:
@@ -117,7 +121,8 @@ class Pipeline:
             with closing(request.holding):
                 received = await uploads.receive(conversation, stream, share, request.watch, keeps)
                 parts = zip(conversation.media, received, options, strict=True)
-                request.sources += [self._source(request, *each) for each in parts]
+                for part, contents, own in parts:
+                    request.sources.append(self._source(request, part, contents, own))
                 yield request
         finally:
             if making := [task for task in request.making if not task.done()]:
@@ -138,12 +143,14 @@ class Pipeline:
         of_chat = backend.options_for(conversation.options, conversation.modalities)
 
         def of_part(part: MediaPart) -> Options:
-            modality = part.origin.modality
+            modality, given = part.origin.modality, conversation.options_for(part)
+            is_usual = given is conversation.options
+            shared = of_chat if is_usual else backend.options_for(given, conversation.modalities)
             if not part.options:
-                return of_chat[modality]
+                return shared[modality]
             with naming(part.origin):  # only a back end that declares so gets here
                 takes = cast(TakesPartOptions, backend)
-                return takes.options_for_part(of_chat[modality], part.options, modality)
+                return takes.options_for_part(shared[modality], part.options, modality)
 
         return [of_part(part) for part in conversation.media]
 
@@ -156,7 +163,7 @@ class Pipeline:
         rate = conversation.pruning_rate if media.modality == "video" else 0.0
         facts = ["item", media.modality, own, rate, model.facts(), conversation.cache_salt]
         key = digest([*facts, part.sampling], *(each.digest for each in contents))
-        errand = Errand(request.team, conversation, part.wire, contents)
+        errand = Errand(request.team, conversation, part, len(request.sources), contents)
         return Source(key, media, own, rate, errand)
 
     async def _encode(
@@ -231,8 +238,9 @@ class Pipeline:
         await self._all_reach(request, lambda _: State.ENCODING)
         if expansions != [item.expansion for item in request.items]:  # one was made again meanwhile
             raise mispredicted()
-        if jobs := [item.job for item in request.holding.items.values() if item.job]:
-            self.context.scheduler.submit(jobs)
+        places = reversed(list(zip(request.items, request.sources, strict=True)))
+        if jobs := {item.job: source.errand.place for item, source in places if item.job}:
+            self.context.scheduler.submit(jobs, request.team.turns)
 
     async def lay_out(self, request: Request) -> Handoff:
         conversation, items, backend = request.conversation, request.items, self.context.backend

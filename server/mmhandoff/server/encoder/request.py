@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"de
 _MAX_CHARACTERS_PER_TOKEN = 128
 
 _DIGEST_BYTES = 32
+_MAX_UUID = 4096
+_SAMPLING = ("fps", "num_frames", "nframes", "min_frames", "max_frames")
 _MAX_SECONDS = 1e7  # 115 days. More is an epoch time, or the wrong unit.
 
 
@@ -71,9 +74,13 @@ class Conversation:
     media: list[MediaPart]  # in prompt order
     modalities: frozenset[str]
     options: Options
-    options_json: str  # the same, as it came
     pruning_rate: float
     cache_salt: str
+
+    def options_for(self, part: MediaPart) -> Options:
+        """The chat's. Its sampling is not for a list, which only we know a uuid to stand for."""
+        is_list = part.is_recalled and part.wire.frames.files
+        return _without_sampling(self.options) if is_list else self.options
 
 
 def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int, shelf: Shelf) -> Conversation:
@@ -118,7 +125,6 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int, shelf: Shelf
         media,
         frozenset(part.origin.modality for part in media),
         options,
-        chat.processor_options_json,
         chat.video_pruning_rate,
         chat.cache_salt,
     )
@@ -129,16 +135,31 @@ def _recall(chat: chat_pb2.Chat, shelf: Shelf) -> dict[str, chat_pb2.Part]:
     recalled, unknown = {}, []
     for index, message in enumerate(chat.messages):
         for number, part in enumerate(message.parts):
+            if not part.uuid:
+                continue
+            origin = Origin(f"messages[{index}].content[{number}]", _modality(part))
+            if (size := len(part.uuid)) > _MAX_UUID:
+                raise invalid(
+                    f"{origin.field}.uuid", f"has {size} characters, not {_MAX_UUID} at most"
+                )
             if features.is_uuid_alone(part):
-                origin = Origin(f"messages[{index}].content[{number}]", _modality(part))
                 if (earlier := shelf.by_uuid(origin.modality, part.uuid)) is None:
                     unknown.append(origin)
                 else:
-                    earlier.options_json = part.options_json
+                    own = template_inputs.json_object(part.options_json, origin.field)
+                    own = _without_sampling(own) if earlier.frames.files else own
+                    earlier.options_json = json.dumps(own) if own else ""
                     recalled[origin.field] = earlier
     if unknown:
         raise unknown_uuids(unknown)
     return recalled
+
+
+def _without_sampling(options: Options) -> dict[str, Any]:
+    rest = {name: value for name, value in options.items() if name not in _SAMPLING}
+    if isinstance(scoped := rest.get("videos_kwargs"), dict):
+        rest["videos_kwargs"] = {name: scoped[name] for name in scoped.keys() - _SAMPLING}
+    return rest
 
 
 def unknown_uuids(origins: Sequence[Origin]) -> InvalidRequestError:

@@ -14,7 +14,7 @@ import heapq
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
@@ -65,8 +65,10 @@ class Job:
 
 
 @dataclass(eq=False)
-class _Request:
-    jobs: list[Job]  # in prompt order, since prefill reads them so
+class Turns:
+    """One request's share of the pool and the tower."""
+
+    jobs: dict[Job, float] = field(default_factory=dict)  # each with its place in the prompt
     waiting_patches: int = 0
     last_tag: int = 0
 
@@ -78,7 +80,7 @@ class _Waiting(NamedTuple):
     piece: Piece
     first_step: int
     job: Job
-    request: _Request
+    request: Turns
 
 
 class Scheduler:
@@ -93,7 +95,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._idle_threads = decode_threads
         self._is_tower_idle = True
-        self._requests: dict[_Request, None] = {}  # whose turn is next comes first
+        self._requests: dict[Turns, None] = {}  # whose turn is next comes first
         self._waiting: list[_Waiting] = []  # a heap
         self._arrivals = count()
         self._clock = 0  # the tag of the last piece that the tower took
@@ -105,10 +107,15 @@ class Scheduler:
     def pixel_bytes(self) -> int:
         return sum(self._held_bytes.values())
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """One request's jobs. A job that requests share runs in the turn of any of them."""
+    def submit(self, jobs: Mapping[Job, float], request: Turns) -> None:
+        """They run in prompt order, as prefill reads them. A shared job runs in any one's turn."""
         with self._lock:
-            self._requests[_Request(list(jobs))] = None
+            # A job that has begun stays in front, since the others may need the pixels it holds.
+            order = sorted(
+                {**request.jobs, **jobs}.items(), key=lambda each: (not each[0].held_bytes, each[1])
+            )
+            request.jobs = dict(order)
+            self._requests.setdefault(request)
             self._dispatch()
 
     async def outcome(self, job: Job) -> Any:
@@ -127,7 +134,7 @@ class Scheduler:
 
     # On the pool's threads and the tower's.
 
-    def _take_turn(self, job: Job, request: _Request) -> None:
+    def _take_turn(self, job: Job, request: Turns) -> None:
         turn_ends, is_exhausted = time.monotonic() + _TURN_SECONDS, False
         try:
             while not job.error and self._step(job, request) and time.monotonic() < turn_ends:
@@ -150,7 +157,7 @@ class Scheduler:
             self._settle(job)
             self._dispatch()
 
-    def _step(self, job: Job, request: _Request) -> bool:
+    def _step(self, job: Job, request: Turns) -> bool:
         """Whether the job may go on."""
         if (step := next(job.steps)) is None:
             return True
@@ -225,11 +232,11 @@ class Scheduler:
         self._clock = batch[-1].tag
         return batch
 
-    def _next_turn(self) -> tuple[Job, _Request] | None:
+    def _next_turn(self) -> tuple[Job, Turns] | None:
         full: set[bool] = set()  # a job that waits for pixels is not passed by later ones
         for request in list(self._requests):
-            while request.jobs and request.jobs[0].is_exhausted:
-                del request.jobs[0]
+            while request.jobs and (first := next(iter(request.jobs))).is_exhausted:
+                del request.jobs[first]
             if not request.jobs:
                 del self._requests[request]
             # Images are decoded side by side, but nothing overtakes a video.
@@ -242,7 +249,7 @@ class Scheduler:
                 full.add(job.is_brief)
         return None
 
-    def _is_wanted(self, job: Job, request: _Request) -> bool:
+    def _is_wanted(self, job: Job, request: Turns) -> bool:
         """Decoding stays one batch ahead of the tower. After its last piece, a job only checks."""
         is_ahead = request.waiting_patches >= self._batch_patches
         is_ahead |= job.num_in_memory >= PIECES_PER_JOB
@@ -261,12 +268,12 @@ class Scheduler:
         self._held_bytes[job.is_brief] += num_bytes - job.held_bytes
         job.held_bytes = num_bytes
 
-    def _begin_turn(self, job: Job, request: _Request) -> None:
+    def _begin_turn(self, job: Job, request: Turns) -> None:
         self._idle_threads -= 1
         job.is_running = True
         self._pool.submit(self._take_turn, job, request)
 
-    def _enqueue(self, piece: Piece, job: Job, request: _Request) -> None:
+    def _enqueue(self, piece: Piece, job: Job, request: Turns) -> None:
         if job.next_step + piece.grid.t > len(job.rows):
             raise miscount(f"more than {len(job.rows)} steps")
         patches = piece.grid.t * piece.grid.h * piece.grid.w
@@ -292,7 +299,7 @@ class Scheduler:
         if job.is_running or job.has_ended:
             return
         if job.error and not job.is_exhausted:
-            self._begin_turn(job, _Request([]))  # to close it, which may take a while
+            self._begin_turn(job, Turns())  # to close it, which may take a while
         elif job.is_exhausted and not job.num_in_memory:
             self._hold(job, 0)
             job.has_ended = True

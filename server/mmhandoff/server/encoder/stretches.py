@@ -10,7 +10,7 @@ from typing import Protocol
 
 from mmhandoff.adapters.interface import Piece, Plan
 from mmhandoff.core.tensor import Array
-from mmhandoff.server.encoder.fleet import Errand, Order
+from mmhandoff.server.encoder.fleet import Delivery, Errand, Order
 from mmhandoff.server.encoder.scheduler import PIECES_PER_JOB, Job, Scheduler
 from mmhandoff.transport.threads import outlast
 
@@ -21,6 +21,7 @@ _MOST_STRETCHES = 8  # since each peer is sent the whole file
 class Target(Protocol):
     """The item whose slot is being filled."""
 
+    pruning_rate: float
     runs_alone: bool
 
     @property
@@ -38,7 +39,6 @@ class Target(Protocol):
 @dataclass(eq=False)
 class _Stretch:
     steps: range
-    peer: str | None  # None: this encoder
     ready: int  # the step up to which its rows are final
 
 
@@ -46,60 +46,66 @@ class Stretches:
     """Fills a slot with `steps` of a plan. Whatever a peer fails to give is made here."""
 
     def __init__(
-        self, plan: Plan, steps: range, target: Target, scheduler: Scheduler, errand: Errand | None
+        self, plan: Plan, steps: range, target: Target, scheduler: Scheduler, errand: Errand
     ) -> None:
         self.is_shared = False  # whether a peer has been asked for any of it
         self._plan, self._steps, self._target = plan, steps, target
         self._scheduler, self._errand = scheduler, errand
         self._loop = asyncio.get_running_loop()
         self._cells = len(target.rows) // len(steps)
-        self._stretches = [_Stretch(steps, None, steps.start)]
+        self._stretches = [_Stretch(steps, steps.start)]
+        self._peers: list[str] = []  # one for each stretch but the first
 
-    async def borrow(self, home: str, num_rows: int, early: bool) -> bytes | None:
-        """All of the item, as `Fleet.ask` gives it. With `early`, rows are final as they come."""
+    async def borrow(self, home: str, num_rows: int, early: bool) -> Delivery | None:
+        """All of the item, from its home. With `early`, rows are final as they come."""
         return await self._ask(home, self._stretches[0], None, num_rows, early)
 
+    def alone(self) -> Job:
+        """This encoder's own job, which is what is left of the first stretch."""
+        return self._job(self._stretches[0])
+
     def divide(self) -> Job:
-        """Shares out what is left, and gives this encoder's own job, which is the first stretch."""
+        """As `alone`, once peers have been given their shares of what is left."""
         plan, first, end = self._plan, self._stretches[0].ready, self._steps.stop
         num_pieces = self._num_pieces(range(first, end))
-        most = min(num_pieces // _LEAST_PIECES, _MOST_STRETCHES)
-        if self._errand and plan.pieces_of and most > 1:
-            peers = [None, *self._errand.helpers()[: most - 1]]
-            cuts = (-(-num_pieces * number // len(peers)) for number in range(len(peers) + 1))
+        if plan.pieces_of and (most := min(num_pieces // _LEAST_PIECES, _MOST_STRETCHES)) > 1:
+            self._peers = self._errand.helpers()[: most - 1]
+            count = len(self._peers) + 1
+            cuts = (-(-num_pieces * number // count) for number in range(count + 1))
             bounds = pairwise(min(first + cut * plan.steps_per_piece, end) for cut in cuts)
-            self._stretches = [
-                _Stretch(range(start, stop), peer, start)
-                for (start, stop), peer in zip(bounds, peers, strict=True)
-            ]
-        return self._job(self._stretches[0])
+            self._stretches = [_Stretch(range(start, stop), start) for start, stop in bounds]
+        return self.alone()
+
+    def submit(self, job: Job, first_step: int = 0) -> None:
+        """Work that a peer has left takes the request's turns, and no more than those."""
+        place = self._errand.place + first_step / self._steps.stop
+        self._scheduler.submit({job: place}, self._errand.team.turns)
 
     async def make(self, own: Job, early: bool) -> None:
         """Someone else submits `own`. However this ends, nothing writes to the slot any more."""
         first, *later = self._stretches
-        tasks = [asyncio.create_task(self._delegate(stretch, early)) for stretch in later]
+        shares = zip(self._peers, later, strict=True)
+        tasks = [asyncio.create_task(self._delegate(*each, early)) for each in shares]
         try:
             await self._scheduler.outcome(own)
             self._advance(first, first.steps.stop)
-            for task in tasks:  # in order, so that the failure is the one that comes first
-                await task
+            while tasks:  # in order, so that the failure is the one that comes first
+                await tasks.pop(0)
         finally:
-            for task in tasks:
-                task.cancel()
             if tasks:
-                await outlast(asyncio.gather(*tasks, return_exceptions=True))
+                await _end(tasks)
 
-    async def _delegate(self, stretch: _Stretch, early: bool) -> None:
+    async def _delegate(self, peer: str, stretch: _Stretch, early: bool) -> None:
         num_rows = len(stretch.steps) * self._cells
-        if await self._ask(stretch.peer or "", stretch, stretch.steps, num_rows, early) is None:
-            self._scheduler.submit([job := self._job(stretch)])
+        if await self._ask(peer, stretch, stretch.steps, num_rows, early) is None:
+            self.submit(job := self._job(stretch), stretch.ready)
             await self._scheduler.outcome(job)
         if early:
             self._advance(stretch, stretch.steps.stop)
 
     async def _ask(
         self, peer: str, stretch: _Stretch, steps: range | None, num_rows: int, early: bool
-    ) -> bytes | None:
+    ) -> Delivery | None:
         def advance(arrived: int) -> None:
             """By whole pieces: if the peer fails, no row that has been read is written again."""
             done, per_piece = arrived // self._cells, self._plan.steps_per_piece
@@ -108,8 +114,10 @@ class Stretches:
 
         self.is_shared = True
         into = self._target.rows[self._row_of(stretch.steps.start) :][:num_rows]
-        order = Order(self._target.plan_key, steps, into, advance)
-        return await self._errand.run(peer, order) if self._errand else None
+        # A video has no final rows until all of it has been pruned.
+        silent = self._plan.num_pieces if self._target.pruning_rate and not steps else 1
+        order = Order(self._target.plan_key, steps, into, advance, silent)
+        return await self._errand.run(peer, order)
 
     def _job(self, stretch: _Stretch) -> Job:
         plan, steps = self._plan, range(stretch.ready, stretch.steps.stop)
@@ -147,3 +155,12 @@ class Stretches:
 
     def _row_of(self, step: int) -> int:
         return (step - self._steps.start) * self._cells
+
+
+async def _end(tasks: list[asyncio.Task[None]]) -> None:
+    """Empties the list: a task's traceback would keep it, and the file, in a cycle."""
+    for task in tasks:
+        task.cancel()
+    ending = asyncio.gather(*tasks, return_exceptions=True)
+    tasks.clear()
+    await outlast(ending)

@@ -73,7 +73,7 @@ class Uploads:
         in_order = (found[file] for file in files)
         contents = [list(islice(in_order, len(part.files))) for part in parts]
         for part, own in zip(parts, contents, strict=True):
-            if keeps and part.wire.uuid:
+            if keeps and part.wire.uuid and not part.is_recalled:
                 shelf.keep_uuid(part.origin.modality, part.wire, own)
         return contents
 
