@@ -22,7 +22,7 @@ _CELLS = 16
 _seeds = itertools.count()
 
 
-def _cpu_ms(pid):
+def cpu_ms(pid):
     """Of all its threads. The clock's id is the one that clock_getcpuclockid(3) gives."""
     return time.clock_gettime(~pid << 3 | 2) * 1000
 
@@ -44,10 +44,10 @@ async def _round(rig, client, pids, requests, callers, inline):
             if (answer.token_ids, answer.timings["transport"]) != (expected, transport):
                 raise RuntimeError(f"a wrong answer, or one that did not go by {transport}")
 
-    before = {name: _cpu_ms(pid) for name, pid in pids.items()}
+    before = {name: cpu_ms(pid) for name, pid in pids.items()}
     await asyncio.gather(*(call() for _ in range(callers)))
     await services.until_nothing_is_held(client)
-    return {name: (_cpu_ms(pid) - before[name]) / requests for name, pid in pids.items()}
+    return {name: (cpu_ms(pid) - before[name]) / requests for name, pid in pids.items()}
 
 
 async def _main(rig):

@@ -31,7 +31,7 @@ _NUM_IDLE = 40
 _ROUNDS = 3
 
 
-def _jpeg(seed):
+def small_jpeg(seed):
     Image.fromarray(noise(seed, 28, 28)).resize((224, 224)).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
 
@@ -52,7 +52,7 @@ def _encode_whole(address, path):
 
 
 async def _beside_video(client, address):
-    pictures, path = list(map(_jpeg, range(_NUM_IDLE))), long_video.clip(1800, 640, 360)
+    pictures, path = list(map(small_jpeg, range(_NUM_IDLE))), long_video.clip(1800, 640, 360)
     with ProcessPoolExecutor(1, get_context("spawn")) as caller:
         await asyncio.wrap_future(
             caller.submit(_encode_whole, address, long_video.clip(2, 640, 360))

@@ -9,7 +9,7 @@ from tests.support import services
 from tests.support.chats import ask, video
 
 CORES = len(os.sched_getaffinity(0))
-_BUDGET = {"shortest_edge": 4096, "longest_edge": 25_165_824}  # as Qwen3-VL is published
+BUDGET = {"shortest_edge": 4096, "longest_edge": 25_165_824}  # as Qwen3-VL is published
 
 
 def clip(*recipe):
@@ -24,7 +24,7 @@ def clip(*recipe):
 
 def request(path):
     """A new salt each time keeps the cache cold."""
-    options = {"videos_kwargs": {"size": _BUDGET}}
+    options = {"videos_kwargs": {"size": BUDGET}}
     return ask(video(path), "What?", mm_processor_kwargs=options, cache_salt=secrets.token_hex(8))
 
 

@@ -9,6 +9,7 @@ from importlib import import_module
 PARTS = (
     *("transfer", "memory", "checking", "decode", "ttft"),
     *("load", "batching", "simulated_tower", "video_memory", "fixed_cost", "sidecar"),
+    *("warm_turn", "two_encoders", "simulated_fleet", "lead_costs", "routing"),
 )
 
 

@@ -21,6 +21,9 @@ TARGETS = [
     ("tower_batched", "tower_unbatched", 0.35),
     ("serve_sidecar", "serve_stock", 0.95),
     ("fixed_cost", "fixed_cost_0_1_0", 0.5),
+    ("warm_turn", "warm_turn_upload", 0.5),
+    ("video_two_encoders", "video_one_encoder", 0.62),
+    ("fleet_four", "fleet_one", 0.33),
 ]
 BASELINES = ("memcpy", "raw_tcp", "zmq", "safetensors_tmpfs", "torch_shared")
 # A baseline moves eight tensors back to back, so one should take an eighth as long, to this factor.

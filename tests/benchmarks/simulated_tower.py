@@ -15,7 +15,7 @@ from mmhandoff.client import AsyncClient
 from tests.support.rig import Rig
 from tests.support.synthetic import recipe, request
 
-_SLEEP = json.dumps({"per_call": 0.04, "per_patch": 2e-6})
+SLEEP = json.dumps({"per_call": 0.04, "per_patch": 2e-6})
 _IMAGES, _CALLERS, _CELLS, _ROUNDS = 64, 16, 196, 3  # 196 cells are a 448x448 image
 _BATCH_PATCHES = {"tower_batched": 16_384, "tower_unbatched": 1}  # the first is the GPU default
 
@@ -38,7 +38,7 @@ async def measure():
     async with AsyncExitStack() as stack:
         rig = Rig(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         for name, patches in _BATCH_PATCHES.items():
-            flags = "--engine=pieces", f"--engine-args={_SLEEP}", f"--batch-patches={patches}"
+            flags = "--engine=pieces", f"--engine-args={SLEEP}", f"--batch-patches={patches}"
             encoder = stack.enter_context(rig.process("encoder", *flags, log=subprocess.DEVNULL))
             clients[name] = await stack.enter_async_context(AsyncClient(encoder=encoder.address))
         for _ in range(_ROUNDS):

@@ -18,6 +18,7 @@ from tests.support.chats import Files, ask, video
 from tests.support.oracle import Oracle
 
 _ROUNDS = 3
+TOWER = {"hidden_size": 192, "intermediate_size": 768, "depth": 8}
 
 
 async def _in_turn(ways):
@@ -58,7 +59,7 @@ async def _overlap(folder):
     model = tiny_models.build(
         folder / "model",
         text={"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8},
-        vision={"hidden_size": 192, "intermediate_size": 768, "depth": 8},
+        vision=TOWER,
     )
     clip = Files(folder).clip(width=384, height=384, count=64, rate=8)
     request, stages = ask(video(clip), "What?", mm_processor_kwargs={"num_frames": 64}), {}
