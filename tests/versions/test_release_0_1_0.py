@@ -118,10 +118,10 @@ async def test_a_list_may_have_encoders_of_both_releases(old, new, answers, file
     async with AsyncClient(encoder=everyone, prefill=new.prefill) as client:
         await answers(client, ask(*named), like=ask(*parts))
         done, failed = [await new.meters.total(f"assists_total:{o}") for o in ("done", "failed")]
-        alone = ask(uuids_alone("image", named[3]["uuid"])[0])  # whose home is not the lead
+        alone = ask(uuids_alone("image", named[1]["uuid"])[0])  # whose home is the old one
         if lead == "new":
             assert (done > 0, failed > 0) == (True, True)
-            await answers(client, alone, like=ask(parts[3]))
+            await answers(client, alone, like=ask(parts[1]))
         else:
             assert await new.meters.total("file_bytes_total:upload") == 0
             with refused("media.uuid_unknown", kind=InvalidRequestError):
