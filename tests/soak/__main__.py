@@ -122,7 +122,7 @@ async def soak(folder, shm):
     }
     async with AsyncExitStack() as stack:
         for member in members.values():
-            stack.callback(lambda member=member: member.service.__exit__())
+            stack.push(member)
         await asyncio.gather(*(member.ready() for member in members.values()))
         encoders = [members[name].address for name in ENCODERS]
         clients = [

@@ -2,23 +2,26 @@
 
 import asyncio
 import signal
-import subprocess
+import socket
+import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
 from mmhandoff.core import UnavailableError
-from tests.support.services import free_address, scrape, service
+from tests.support.services import scrape, service
 
 MIB = 1 << 20
 LEASE_SECONDS = 10
 
 
-class Member:
+class Member(ExitStack):
     def __init__(self, kind, model, shm, *flags):
-        self.address, self.page = free_address(), free_address()
+        super().__init__()
+        self.address, self.page = self._reserve_address(), self._reserve_address()
+        self._log = self.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
         # Small caches, so that they are full, and turning over, early in the run.
         if kind == "encoder":
             flags += (f"--cache-bytes={8 * MIB}", f"--lease-seconds={LEASE_SECONDS}")
@@ -27,12 +30,24 @@ class Member:
             flags += (f"--prefix-cache-bytes={8 * MIB}", "--chunk-tokens=64")
         flags += (f"--listen={self.address}", f"--metrics-listen={self.page}", f"--shm-dir={shm}")
         flags += ("--device=cpu", "--drain-seconds=5", f"--max-held-bytes={32 * MIB}")
-        self._start = lambda: service(kind, model, *flags, log=subprocess.DEVNULL)
+        self._start = lambda: service(kind, model, *flags, log=self._log)
         self.service = self._start()
+        self.callback(lambda: self.service.__exit__())
         self._past_counts = Counter()  # of the processes before this one
 
+    def _reserve_address(self):
+        """Bound but not listening, so that nobody is given the port while the service is down."""
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{holder.getsockname()[1]}"
+
     async def ready(self):
-        await asyncio.to_thread(lambda: self.service.address)
+        try:
+            await asyncio.to_thread(lambda: self.service.address)
+        except AssertionError:
+            self._log.seek(0)
+            raise RuntimeError(f"a service did not start:\n{self._log.read()[-4000:]}") from None
 
     async def strike(self, how):
         process, counts = self.service.process, await asyncio.to_thread(self.counts)
