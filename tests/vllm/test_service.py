@@ -12,7 +12,7 @@ from mmhandoff.client import AsyncClient, Tls
 from mmhandoff.core import InvalidRequestError, TensorHandle, UnavailableError
 from tests.support import services
 from tests.support.certificates import issue
-from tests.support.chats import ask, image, video
+from tests.support.chats import ask, image, turn, video
 from tests.support.layouts import edit
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import differences
@@ -69,9 +69,27 @@ async def test_tokens_stream_and_usage_counts_hits_and_fetches(client, files):
     again = await stream.result()
     assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 64)
     assert (first.usage.fetched_bytes, first.timings["transport"]) == (64 << 10, "vllm_worker")
+    assert again.usage.fetched_bytes == 0
     assert again.logprobs == pytest.approx(first.logprobs, abs=1e-4)
     assert first.finish_reason == "length"
     assert (await client.prefill_info()).prefix_reuse
+
+
+async def test_a_later_turn_about_a_video_fetches_no_rows(client, qwen, files):
+    request = ask(video(files.clip(12, 128, 128)), "What happens?")
+    first = await client.chat(request).result()
+    request["messages"] += [turn("assistant", "Not much."), turn("user", "Why?")]
+    later = await client.chat(request).result()
+    assert differences(later, qwen.oracle.answer(request)) == []
+    assert (first.usage.fetched_bytes, later.usage.fetched_bytes) == (48 << 10, 0)
+    assert later.usage.cached_tokens == first.usage.prompt_tokens // 32 * 32
+
+
+async def test_concurrent_requests_about_one_picture_fetch_it_once(client, files):
+    requests = [ask(str(number), image(files.picture(13, 512, 512))) for number in range(3)]
+    answers = await asyncio.gather(*(client.chat(request).result() for request in requests))
+    assert [answer.usage.cached_tokens for answer in answers] == [0] * 3
+    assert sum(answer.usage.fetched_bytes for answer in answers) == 256 << 10
 
 
 async def test_the_workers_wait_for_rows_is_not_counted_as_prefill(client, files):
