@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import psutil
 import pytest
 from aiohttp import web
 
@@ -20,7 +21,7 @@ from tests.support.chats import ask, image, noise, turn, video
 from tests.support.oracle import differences
 from tests.support.refusals import refused
 from tests.support.relay import relay
-from tests.support.services import free_address, metric, until_nothing_is_held
+from tests.support.services import eventually, free_address, metric, until_nothing_is_held
 from tests.support.synthetic import recipe, request
 
 MIB = 1 << 20
@@ -61,6 +62,19 @@ async def test_ten_turns_put_a_video_on_the_wire_once(rig):
             assert (await client.chat(body).result()).token_ids == rig.expected(A)
     assert SIZE < sum(map(len, sent)) < SIZE + 20_000
     assert rig.encoder.prepared == [1]
+
+
+async def test_a_large_file_on_disk_is_sent_once_and_again_when_it_changes(rig):
+    path = rig.folder / "large"
+    async with counted(rig) as client:
+        for seed in (1, 2):
+            part = recipe(8, seed=seed, filler="." * (17 * MIB + 5))
+            path.write_bytes(part["video"])
+            os.utime(path, (1e9, 1e9))
+            for _ in range(2):
+                assert await rows_for(client, video(path)) == rig.expected(part)
+            assert await client.came_by("upload") == len(part["video"])
+        await eventually(lambda: str(path) not in {f.path for f in psutil.Process().open_files()})
 
 
 async def test_only_what_is_missing_is_sent_and_a_repeat_only_once(rig):

@@ -18,6 +18,7 @@ from urllib.request import url2pathname
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmhandoff.client.local_file import LEAST_BYTES, LocalFile
 from mmhandoff.core.errors import InvalidRequestError, NotAllowedError
 from mmhandoff.core.tensor import bytes_of
 from mmhandoff.v1 import chat_pb2
@@ -104,22 +105,27 @@ def file_of(image: Any, field: str) -> bytes:
     return file.getvalue()
 
 
-def resolve(url: str, field: str, local_files: bool = True) -> bytes | str:
-    """The bytes to upload, or the URL itself if it is for the encoder to fetch."""
+def resolve(
+    url: str, field: str, local_files: bool = True, *, lazily: bool = False
+) -> bytes | LocalFile | str:
+    """What to upload, or the URL itself if it is for the encoder to fetch.
+
+    Only `lazily` is a large file left on disk.
+    """
     match = _SCHEME.match(url.lstrip())
     scheme = (match[1] or match[2]).lower() if match else "file"
     if scheme == "file" and not local_files:
         message = f"{field} names a local file; send a data URL or an http(s) URL"
         raise NotAllowedError("media.local_file", message, field)
     if match is None:
-        return _read(url, field)
+        return _read(url, field, lazily)
     url = url.strip()
     if scheme == "data":
         return _decode(url, field)
     if scheme in ("http", "https"):
         return url
     if scheme == "file":
-        return _read(_path_of(url, field), field)
+        return _read(_path_of(url, field), field, lazily)
     raise _bad_url(field, f"the scheme {scheme!r} is not data, file, http or https")
 
 
@@ -134,12 +140,13 @@ def _path_of(url: str, field: str) -> str:
     return url2pathname(parts.path)
 
 
-def _read(name: str, field: str) -> bytes:
+def _read(name: str, field: str, lazily: bool) -> bytes | LocalFile:
     try:
         path = Path(name).expanduser() if name.startswith("~/") else Path(name)
         if path.is_char_device():  # may never end
             raise ValueError("it is a device, not a file")
-        return path.read_bytes()
+        is_large = path.is_file() and path.stat().st_size >= LEAST_BYTES
+        return LocalFile(path) if lazily and is_large else path.read_bytes()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         message = f"{field}: cannot read {name[:200]!r}: {reason}"

@@ -19,6 +19,7 @@ from mmhandoff.client.fields import (
     refuse_others,
     unsupported,
 )
+from mmhandoff.client.local_file import LocalFile
 from mmhandoff.client.upload import Upload, digest_of
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.v1 import chat_pb2
@@ -146,14 +147,14 @@ class PartReader:
 
     def _file(self, source: object, at: str, field: str) -> chat_pb2.MediaFile:
         if isinstance(source, str | os.PathLike):
-            source = media.resolve(os.fspath(source), at, self._local_files)
+            source = media.resolve(os.fspath(source), at, self._local_files, lazily=True)
         elif media.is_pil_image(source):
             source = media.file_of(source, at)
         if isinstance(source, str):
             return chat_pb2.MediaFile(url=as_text(source, at))
-        if not isinstance(source, bytes | bytearray | memoryview):
+        if not isinstance(source, bytes | bytearray | memoryview | LocalFile):
             raise invalid(field, "must be a URL, a path, bytes or a PIL image")
-        self.uploads.append(data := bytes(source))
+        self.uploads.append(data := source if isinstance(source, LocalFile) else bytes(source))
         return chat_pb2.MediaFile(upload_bytes=len(data), digest=digest_of(data))
 
 

@@ -11,17 +11,18 @@ from typing import Any
 from blake3 import blake3
 from xxhash import xxh3_64_digest
 
+from mmhandoff.client.local_file import LocalFile
 from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.v1 import chat_pb2
 
-Upload = bytes | bytearray | memoryview
+Upload = bytes | bytearray | memoryview | LocalFile
 
 _WANTED = "mmhandoff-wanted-bin"
 _MESSAGE_BYTES = 1 << 20
 
 
 def digest_of(data: Upload) -> bytes:
-    return blake3(data).digest()
+    return data.digest if isinstance(data, LocalFile) else blake3(data).digest()
 
 
 def files_of(part: chat_pb2.Part) -> Sequence[chat_pb2.MediaFile]:
@@ -56,6 +57,7 @@ def asked_for(uploads: Sequence[Upload], headers: Iterable[tuple[str, Any]]) -> 
         return
     given = dict(headers).get(_WANTED)
     bits = -1 if given is None else int.from_bytes(given, "little")
-    for data in (memoryview(each) for index, each in enumerate(uploads) if bits >> index & 1):
+    for upload in (each for index, each in enumerate(uploads) if bits >> index & 1):
+        data = upload if isinstance(upload, LocalFile) else memoryview(upload)
         for start in range(0, len(data), _MESSAGE_BYTES):
             yield bytes(data[start : start + _MESSAGE_BYTES])
