@@ -82,3 +82,14 @@ async def test_rows_under_a_prefix_hit_are_fetched_only_after_a_preemption(
         assert encoder.rows_sent - before == 1280
         assert await front.differences(next_turn(request), oracle) == []  # from the KV made anew
         assert front.metric("num_requests_running") == 1
+
+
+async def test_prefill_starts_while_a_video_is_being_encoded(front, encoder, oracle, files):
+    async def has_running(count):
+        return await asyncio.to_thread(front.metric, "num_requests_running") == count
+
+    await services.eventually(lambda: has_running(0))
+    with encoder.stopping_after(512):
+        answer = asyncio.create_task(front.differences(long_video(files, 4), oracle))
+        await services.eventually(lambda: has_running(1))
+    assert await answer == []

@@ -160,7 +160,7 @@ async def test_one_encoder_from_overload_to_its_death(front, start, host, files)
         await encoder.until("calls_total:OK:Renew", lambda now: now > before)
         encoder.process.process.kill()
         encoder.process.process.wait()
-    with failing(503, "fetch.encoder_lost"):
+    with failing(503, "rpc.unavailable"):  # it was tried again, with no encoder left
         await doomed
 
 

@@ -195,6 +195,9 @@ class Encoders:
 
         return await first_to_answer(order, lead)
 
+    async def count(self) -> int:
+        return len(await self._peers.current())
+
     async def any(self, call: Callable[[EncoderPeer], Awaitable[T]], deadline: Deadline) -> T:
         return await first_to_answer(await self._peers.current(deadline), call)
 

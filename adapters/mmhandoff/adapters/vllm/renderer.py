@@ -124,14 +124,10 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         return prompt
 
     async def _encode(self, exchange: Exchange, body: Mapping[str, Any]) -> Handoff:
-        """Not early: vLLM needs whole items, and would poll its workers until they had come.
-
-        It also could not change a prompt that a file turned out to contradict.
-        """
-        count = len(await self._client._encoders._peers.current())
+        count = await self._client._encoders.count()
         video_turn = self._video_turns.take(count) if chats.has_video(body) else nullcontext()
         async with video_turn, self._turns.take(count):
-            exchange.hold(encoded := await self._client.encode(body))
+            exchange.hold(encoded := await self._client.encode(body, early=exchange.goes_early()))
         if self._settings.allow_encoder:
             return encoded.handoff
         return _held_at(encoded.handoff, encoded._peer.address)
