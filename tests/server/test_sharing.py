@@ -365,6 +365,17 @@ async def test_an_encoder_does_not_dial_what_its_operator_has_not_allowed(rig, c
     assert "lease.encoder_not_allowed; see --allow-encoder" in caplog.text
 
 
+async def test_encoders_that_a_network_can_reach_work_alone_until_given_a_list(
+    rig, caplog, monkeypatch
+):
+    monkeypatch.setattr("mmhandoff.server.encoder.fleet.is_local", lambda _: False)
+    for settings, num_working in [({}, 1), ({"allow_encoder": ("127.0.0.1",)}, 2)]:
+        async with fleet(rig, settings, settings) as client:
+            await rig.answers(client, recipe(CELLS, 8))
+            assert sum(bool(each.batches) for each in client.backends.values()) == num_working
+    assert caplog.text.count("without --allow-encoder none is asked") == 1
+
+
 async def test_encoders_on_sockets_in_one_folder_share_with_no_list(rig):
     async with fleet(rig, *({"listen": f"unix:{rig.folder}/{name}"} for name in "ab")) as client:
         await rig.answers(client, recipe(CELLS, 8))

@@ -94,10 +94,19 @@ class Fleet:
         self._channels = encoder_channels(settings.intake)
         self._receiver = GrpcReceiver()
         self._outcomes = metrics.assists.labels
+        self._works_alone = not (settings.allow_encoder or is_local(settings.listen))
+        self._has_said_so = False
         self._avoided_until: dict[str, float] = {}
         self._warned: deque[tuple[str, str, int]] = deque(maxlen=64)
 
     def usable(self, addresses: Sequence[str]) -> list[str]:
+        if addresses and self._works_alone:
+            if not self._has_said_so:
+                _log.warning(
+                    "callers name other encoders, but without --allow-encoder none is asked"
+                )
+            self._has_said_so = True
+            return []
         now = time.monotonic()
         return [each for each in addresses if self._avoided_until.get(each, 0) <= now]
 
