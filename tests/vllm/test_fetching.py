@@ -1,12 +1,15 @@
 """A worker fetches only the rows that it lacks, and a request runs as far as they have come."""
 
+import gc
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import FrameType
 
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
 from mmhandoff.adapters.vllm import render
+from mmhandoff.adapters.vllm.fetcher import Fetcher
 from mmhandoff.client import Client
 from tests.support.chats import ask, image, turn, video
 from tests.support.layouts import edit
@@ -263,6 +266,19 @@ def test_only_a_stretch_of_a_leased_item_must_fit_a_step(bench, client, files):
         render(leased, target, greedy())
         with refused("limit.item_rows", "has 1280 rows"):
             render(client.fetch(leased), target, greedy())
+
+
+async def test_a_worker_keeps_nothing_of_a_handoff_once_its_request_has_ended(bench, client, short):
+    with client.encode(short[0]) as handoff:
+        bench.run(bench.render(handoff))
+    bench.forget()
+
+    def has_no_fetch():
+        gc.collect()
+        frames = (each for each in gc.get_objects() if type(each) is FrameType)
+        return not any(frame.f_code is Fetcher._hold.__code__ for frame in frames)
+
+    await eventually(has_no_fetch)
 
 
 def test_a_pruned_video_is_right_across_its_stretches(bench, client, qwen, files):

@@ -305,7 +305,8 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         served = (self._holdings[serial][1] for serial in orders.release)
         self._fetcher.release([lease for each in served for lease in each.leases])
         for serial in orders.drop:
-            self._holdings.pop(serial)[1].task.cancel()
+            (holding := self._holdings.pop(serial)[1]).task.cancel()
+            del holding.task  # or `latest` would keep its frames, and in them the handoff
         # Between steps, vLLM spins with the GIL that a fetch needs. But it may have scheduled this
         # step before it read the last report.
         if orders.may_wait and not self._has_just_reported:

@@ -190,8 +190,10 @@ class _Reply:
             return self._is_replaced
         has_failed |= held[0]["status"] >= 500
         error = await self._cause() if has_failed else None
-        if has_failed and self._exchange in _early and (not error or isinstance(error, _PASSING)):
-            # An Encode that waits for its rows gets over a lost encoder, or headers that misled.
+        may_pass = not error or isinstance(error, (*_PASSING, errors.OverloadedError))
+        if has_failed and self._exchange in _early and may_pass:
+            # An Encode that waits for its rows gets over a lost encoder, headers that misled, and a
+            # worker whose room is held by chats that are still being encoded.
             _log.warning("a chat is encoded again after %s", error.rule if error else "a failure")
             self._is_replaced = self.runs_again = True
             return True

@@ -117,6 +117,8 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
             # Beam search makes new requests at every step.
             num_requests = None if fields["use_beam_search"] else fields["n"] or 1
             order = {"ticket": ticket, "num_requests": num_requests}
+        elif not exchange.tickets:  # it has all of its rows
+            exchange.settle()
         max_tokens = tok_params.max_output_tokens
         prompt = await off_loop(weight_of(handoff), self._input, handoff, order, max_tokens)
         if fields["return_prompt_text"]:
