@@ -37,11 +37,23 @@ def test_a_shared_prefix_is_stored_once():
     assert [hit(cache, text) for text in ("shared one", "shared tree", "shy")] == [10, 8, 2]
 
 
+def test_prompts_may_part_anywhere_in_any_segment():
+    cache = PrefixCache(1 << 20)
+    lengths = [700, 1, 255, 256, 257, 511, 512, 699]
+    for length in lengths:
+        cache.add(*prompt("a" * length + "b" * 300))
+    assert cache.num_bytes == (700 + 300 * len(lengths)) * TOKEN_BYTES
+    for length in lengths:
+        assert hit(cache, "a" * length + "c") == length
+        assert hit(cache, "a" * length + "b" * 280 + "c") == length + 280
+
+
 @given(st.integers(0, 30), st.lists(st.text("ab", min_size=1, max_size=12), max_size=30))
 def test_any_history_stays_within_the_budget_and_returns_the_right_states(room, texts):
     cache = PrefixCache(room * TOKEN_BYTES)
     for text in texts:
         hit(cache, text[::-1])
         cache.add(*prompt(text))
-        assert len(cache._places) * TOKEN_BYTES == cache.num_bytes <= room * TOKEN_BYTES
+        held = [key for segment in cache._segments.values() for key in segment.keys]
+        assert len(set(held)) * TOKEN_BYTES == cache.num_bytes <= room * TOKEN_BYTES
         assert hit(cache, text) == len(text) or cache.num_bytes == room * TOKEN_BYTES
