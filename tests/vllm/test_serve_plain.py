@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import ExitStack
 from itertools import count
 from types import SimpleNamespace
@@ -73,17 +74,20 @@ def start(checkpoint, fleet):
 
 
 async def until_reached(front, question):
-    """Each API server has its own channel, which pauses after it has failed to connect."""
-    in_a_row = 0
+    """Each API server has its own channel, which pauses for up to 1.2 s after it fails to connect.
+
+    A connection stays with one server, so each try has a new one, and the tries outlast that pause.
+    """
+    since, in_a_row = time.monotonic(), 0
 
     async def is_reached():
-        nonlocal in_a_row
+        nonlocal since, in_a_row
         try:
-            await front.create(question)
+            await front.create(question, extra_headers={"Connection": "close"})
             in_a_row += 1
         except openai.InternalServerError:
-            in_a_row = 0
-        return in_a_row == 8
+            since, in_a_row = time.monotonic(), 0
+        return in_a_row >= 8 and time.monotonic() > since + 2.5
 
     await services.eventually(is_reached)
 
