@@ -5,52 +5,31 @@ import gc
 import json
 import signal
 from collections import Counter
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from itertools import chain, count, islice
+from itertools import chain, islice
 
 import pytest
 
-from mmhandoff.adapters.interface import Backend
-from mmhandoff.client import AsyncClient, Tls
-from mmhandoff.client.request import read_chat
-from mmhandoff.client.upload import name_of, ranked
+from mmhandoff.client import AsyncClient
 from mmhandoff.core import Limits
-from mmhandoff.rpc.address import join_address
 from mmhandoff.server.encoder.fleet import Errand
 from tests.support import pieces, synthetic
-from tests.support.certificates import issue
 from tests.support.refusals import refused
 from tests.support.rig import Rig
 from tests.support.services import (
-    encoder_here,
     eventually,
-    free_address,
     held_bytes,
     metric,
-    prefill_here,
     until_metric,
-    until_nothing_is_held,
 )
+from tests.support.sharing import CELLS, at_home, fleet, home_of
 from tests.support.synthetic import recipe, request
-
-CELLS = 256  # of a step, which is then a whole batch
 
 
 @pytest.fixture
 def rig(tmp_path):
     return Rig(tmp_path, 64, encoder=pieces.Encoder)
-
-
-def home_of(part, addresses):
-    [wire] = read_chat(request(part)).chat.messages[0].parts
-    return ranked(name_of(wire), addresses)[0]
-
-
-def at_home(home, addresses, steps=1, cells=CELLS, first_seed=100, **more):
-    """Recipes whose home is there, without end."""
-    parts = (recipe(cells, steps, seed, **more) for seed in count(first_seed))
-    return (part for part in parts if home_of(part, addresses) == home)
 
 
 def led_by(lead, addresses):
@@ -64,30 +43,6 @@ def seed_of(part):
 
 def towered(backend):
     return [step for batch in backend.batches for step in batch]
-
-
-@asynccontextmanager
-async def fleet(rig, *settings, kind=pieces.Encoder, prefill=(), **options):
-    """A client of an encoder for each of `settings`. Afterwards none may hold anything."""
-    async with AsyncExitStack() as stack:
-        backends, pages = {}, {}
-        for own in settings:
-            backend, page = (
-                kind(Backend(name="", folder=rig.folder, limits=Limits())),
-                free_address(),
-            )
-            own = {"shm_dir": rig.folder, "metrics_listen": page} | own
-            backend.model = replace(backend.model, **own.pop("model", {}))
-            address = await stack.enter_async_context(encoder_here(backend, **own))
-            backends[address], pages[address] = backend, page
-        serving = prefill_here(rig.engine, shm_dir=rig.folder, **dict(prefill))
-        address = await stack.enter_async_context(serving)
-        async with AsyncClient(encoder=list(backends), prefill=address, **options) as client:
-            client.backends, client.pages, client.prefill = backends, pages, address
-            yield client
-        for address in backends:
-            async with AsyncClient(encoder=address, **options) as one:
-                await until_nothing_is_held(one)
 
 
 @pytest.mark.parametrize("kind", [pieces.Encoder, synthetic.Encoder])
@@ -342,57 +297,6 @@ async def test_encoders_that_each_take_the_other_for_the_home_do_not_wait_for_ev
                 await rig.answers(own, led_by(lead, lists[lead]), page)
 
         await asyncio.wait_for(asyncio.gather(*map(ask, lists)), 30)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"allow_encoder": ("127.0.0.2",)}, {"listen": "unix:{folder}/lead"}],
-    ids=["not listed", "no list, and not a neighbour"],
-)
-async def test_an_encoder_does_not_dial_what_its_operator_has_not_allowed(rig, caplog, settings):
-    dialled = []
-    settings = settings | {
-        "listen": settings.get("listen", "127.0.0.1:0").format(folder=rig.folder)
-    }
-    async with (
-        await asyncio.start_server(lambda *pair: dialled.append(pair), "127.0.0.1", 0) as trap,
-        fleet(rig, settings) as alone,
-    ):
-        addresses = [*alone.backends, join_address(*trap.sockets[0].getsockname())]
-        async with AsyncClient(encoder=addresses, prefill=alone.prefill) as client:
-            await rig.answers(client, next(at_home(addresses[0], addresses, 8)))
-    assert not dialled
-    assert "lease.encoder_not_allowed; see --allow-encoder" in caplog.text
-
-
-async def test_encoders_that_a_network_can_reach_work_alone_until_given_a_list(
-    rig, caplog, monkeypatch
-):
-    monkeypatch.setattr("mmhandoff.server.encoder.fleet.is_local", lambda _: False)
-    for settings, num_working in [({}, 1), ({"allow_encoder": ("127.0.0.1",)}, 2)]:
-        async with fleet(rig, settings, settings) as client:
-            await rig.answers(client, recipe(CELLS, 8))
-            assert sum(bool(each.batches) for each in client.backends.values()) == num_working
-    assert caplog.text.count("without --allow-encoder none is asked") == 1
-
-
-async def test_encoders_on_sockets_in_one_folder_share_with_no_list(rig):
-    async with fleet(rig, *({"listen": f"unix:{rig.folder}/{name}"} for name in "ab")) as client:
-        await rig.answers(client, recipe(CELLS, 8))
-        assert all(backend.batches for backend in client.backends.values())
-
-
-async def test_a_peer_is_called_under_mutual_tls_with_the_callers_token(rig):
-    files = issue(rig.folder, "fleet")
-    shared = {"tls_cert": files.cert, "tls_key": files.key, "tls_ca": files.ca}
-    settings = []
-    for name in ("one", "two", "prefill"):
-        (path := rig.folder / name).write_text(f"{name}\ncaller\nprefill\n")
-        settings.append(shared | {"tls_client_ca": files.ca, "token_file": path})
-    tls = Tls(ca=files.ca, cert=files.cert, key=files.key)
-    async with fleet(rig, *settings[:2], prefill=settings[2], tls=tls, token="caller") as client:
-        await rig.answers(client, recipe(CELLS, 8))
-        assert all(backend.batches for backend in client.backends.values())
 
 
 async def test_a_uuid_is_found_on_whichever_encoder_led_its_request(rig):
