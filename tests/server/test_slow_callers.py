@@ -130,6 +130,27 @@ async def test_a_call_that_is_cancelled_before_its_request_is_no_refusal(rig):
         await until_metric(page, "calls_total:CANCELLED:Generate", lambda count: count == 1)
 
 
+@pytest.mark.parametrize("num_sent", [0, 1, 2])
+async def test_an_upload_that_is_cancelled_is_no_refusal(rig, num_sent):
+    page, video = free_address(), {"video": {"upload_bytes": 5}}
+    messages = [{"chat": {"messages": [{"role": "user", "parts": [video]}]}}, {"data": b"abc"}]
+    async with (
+        rig.here(metrics_listen=page) as client,
+        plain(client.addresses["encoder"]) as channel,
+    ):
+        encoder = encoder_pb2_grpc.EncoderServiceStub(channel)
+        for count in range(1, 51):
+            call = encoder.Encode()
+            await call.wait_for_connection()
+            for message in messages[:num_sent]:
+                await call.write(encoder_pb2.EncodeRequest(**message))
+                await call.initial_metadata()
+            await encoder.Info(encoder_pb2.EncoderServiceInfoRequest())
+            call.cancel()
+            await until_metric(page, "calls_total:CANCELLED:Encode", lambda n, c=count: n == c)
+        await until_nothing_is_held(client)
+
+
 async def test_a_slow_engine_is_not_taken_for_a_slow_caller(rig, monkeypatch):
     monkeypatch.setattr(handler, "_UNREAD_SECONDS", 0.2)
     async with rig.here() as client:

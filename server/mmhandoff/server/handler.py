@@ -46,7 +46,7 @@ _ALWAYS_LOGGED = ("Encode", "Generate")  # the others only when they are refused
 
 _UNREAD_SECONDS = 60.0  # for a caller to take a message, once gRPC's buffers are full
 _UNSENT_SECONDS = 600.0  # for a first message, which holds no slot and may be 1 GiB
-_CANCEL_SECONDS = 1.0  # a cancelled call reads as an empty one, until gRPC's news of it arrives
+_CANCEL_SECONDS = 1.0  # a cancelled call reads as one that ended, until gRPC's news of it arrives
 _STRANGER_SECONDS = 10.0  # for each message to reflection, while other strangers wait
 _STRANGER_BYTES = 4096
 
@@ -92,9 +92,11 @@ class RequestStream:
     async def accept(self, headers: Sequence[tuple[str, str | bytes]]) -> None:
         await self._context.send_initial_metadata(tuple(headers))
 
-    async def data(self) -> bytes | None:
+    async def data(self, *, may_end: bool) -> bytes | None:
         """That of the next message, until the caller has closed its side."""
         if not isinstance(message := await self._context.read(), bytes):
+            if not may_end:
+                await asyncio.sleep(_CANCEL_SECONDS)
             return None
         parsed: Any = _parse(type(self.first), message)
         return cast(bytes, parsed.data)
@@ -181,14 +183,13 @@ def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Obse
     parse = partial(_parse, kind)
 
     async def only_request(context: Context) -> Message:
-        if (data := await _next_message(context, _UNSENT_SECONDS)) is None:
-            await asyncio.sleep(_CANCEL_SECONDS)
+        if (data := await _first_message(context)) is None:
             raise InvalidRequestError("wire.malformed", f"the call has no {kind.__name__}")
         request_bytes.set(len(data))
         return await off_loop(len(data), parse, data)
 
     async def requests(context: Context) -> RequestStream:
-        return RequestStream(parse(await _next_message(context, _UNSENT_SECONDS) or b""), context)
+        return RequestStream(parse(await _first_message(context) or b""), context)
 
     request = requests if method.client_streaming else only_request
 
@@ -222,6 +223,12 @@ def _parse(kind: type[Message], data: bytes) -> Message:
 
 def _serialised(response: Message | bytes) -> bytes:
     return response if isinstance(response, bytes) else response.SerializeToString()
+
+
+async def _first_message(context: Context) -> bytes | None:
+    if (data := await _next_message(context, _UNSENT_SECONDS)) is None:
+        await asyncio.sleep(_CANCEL_SECONDS)
+    return data
 
 
 async def _next_message(context: Context, seconds: float) -> bytes | None:

@@ -101,9 +101,9 @@ class Uploads:
         uploads: list[bytearray] = []
         rest, progress = memoryview(b""), 0
 
-        async def next_bytes() -> bytes | None:
+        async def next_bytes(*, may_end: bool) -> bytes | None:
             nonlocal progress
-            if (data := await stream.data()) is None:
+            if (data := await stream.data(may_end=may_end)) is None:
                 return None
             if (progress := progress + len(data)) >= _LEAST_PROGRESS:
                 progress = 0
@@ -116,14 +116,14 @@ class Uploads:
                 upload = bytearray()
                 while (missing := file.upload_bytes - len(upload)) > 0:
                     if not rest:
-                        if (data := await next_bytes()) is None:
+                        if (data := await next_bytes(may_end=False)) is None:
                             problem = f"lacks {missing} of its {file.upload_bytes} bytes"
                             raise invalid(file.origin.field, problem)
                         rest = memoryview(data)
                     upload += rest[:missing]
                     rest = rest[missing:]
                 uploads.append(upload)
-            if rest or await next_bytes() is not None:
+            if rest or await next_bytes(may_end=True) is not None:
                 announced = sum(map(len, uploads))
                 raise invalid(
                     "the stream", f"goes on past the {announced} bytes that were announced"
