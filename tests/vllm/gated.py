@@ -19,13 +19,13 @@ def long_video(files, seed, *parts, **fields):
     return ask(clip, *parts, mm_processor_kwargs=options, **fields)
 
 
-class GatedEncoder(services.Process):
+class GatedEncoder(services.Process, services.Metered):
     def __init__(self, checkpoint, folder):
-        self._gate, self._metrics = folder / "gate", services.free_address()
+        self._gate, self.pages = folder / "gate", [page := services.free_address()]
         command = [services.ROOT / ".venv/bin/python", "-m", __name__, self._gate, "encoder"]
         command += ["--model", checkpoint, "--device=cpu", "--batch-patches=1", "--inline-bytes=0"]
         command += ["--listen=127.0.0.1:0", "--bulk-listen=127.0.0.1:0", "--drain-seconds=0"]
-        super().__init__([*command, f"--metrics-listen={self._metrics}", "--lease-seconds=3600"])
+        super().__init__([*command, f"--metrics-listen={page}", "--lease-seconds=3600"])
 
     @contextmanager
     def stopping_after(self, num_rows):
@@ -37,16 +37,9 @@ class GatedEncoder(services.Process):
         finally:
             self._gate.unlink()
 
-    def metric(self, name):
-        found = services.scrape(self._metrics).items()
-        return sum(value for key, value in found if key.startswith(f"mmhandoff_{name}"))
-
     @property
     def rows_sent(self):
         return self.metric("row_bytes_total") / 1024
-
-    async def until_idle(self):
-        await services.until_metric(self._metrics, "held_bytes", lambda value: value == 0)
 
 
 def main():

@@ -16,6 +16,7 @@ from aiohttp import web
 from tokenizers import Tokenizer
 
 from tests.support import services
+from tests.support.chats import turn
 from tests.support.fronts import Front
 from tests.vllm.bench import encoder_of
 from tests.vllm.environment import SMALL
@@ -49,6 +50,16 @@ def plain_line(folder, **settings):
     return [str(folder), *words]
 
 
+def as_response(url):
+    parts = [{"type": "input_image", "image_url": url, "detail": "auto"}]
+    return [{"role": "user", "content": [*parts, {"type": "input_text", "text": "What is this?"}]}]
+
+
+def as_message(url):
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    return [turn("user", {"type": "image", "source": source}, "What is this?")]
+
+
 async def stamp(request, call_next):
     """An operator's own middleware."""
     response = await call_next(request)
@@ -56,27 +67,7 @@ async def stamp(request, call_next):
     return response
 
 
-class Metered:
-    """Encoders, by their metrics pages. A metric is the sum of theirs."""
-
-    def __init__(self, pages):
-        self.pages = pages
-
-    def metric(self, name):
-        return sum(services.scrape(page).get(f"mmhandoff_{name}", 0) for page in self.pages)
-
-    async def until(self, name, condition):
-        async def holds():
-            return condition(await asyncio.to_thread(self.metric, name))
-
-        await services.eventually(holds)
-
-    async def until_idle(self):
-        for name in ("queue_depth:requests", "leases", "held_bytes"):
-            await self.until(name, lambda value: value == 0)
-
-
-class Encoder(Metered):
+class Encoder(services.Metered):
     def __init__(self, folder, *flags):
         super().__init__([page := services.free_address()])
         self.process = encoder_of(folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags)

@@ -98,12 +98,9 @@ async def test_prefill_starts_while_a_video_is_being_encoded(front, encoder, ora
 async def test_a_chat_with_no_room_beside_one_still_being_encoded_is_run_again(
     front, encoder, oracle, files
 ):
-    async def has(name, count):
-        return await asyncio.to_thread(encoder.metric, name) == count
-
     early = encoder.metric("calls_total:OK:Encode") + 2
     with encoder.stopping_after(512):
         answers = asyncio.gather(*(front.differences(long_video(files, n), oracle) for n in (5, 6)))
-        await services.eventually(lambda: has("calls_total:OK:Encode", early))
-        await services.eventually(lambda: has("queue_depth:requests", 1), 120)
+        await encoder.until("calls_total:OK:Encode", lambda count: count == early)
+        await encoder.until("queue_depth:requests", lambda count: count == 1, 120)
     assert await answers == [[], []]
