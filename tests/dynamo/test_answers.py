@@ -13,7 +13,8 @@ import pytest
 from tests.dynamo.cluster import ON_LOOPBACK, data_url
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
-from tests.support.fronts import Front, Meters, uuids_alone
+from tests.support.fronts import Front, uuids_alone
+from tests.support.meters import Meters
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import TOLERANCE
 

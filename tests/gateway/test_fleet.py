@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import services
 from tests.support.chats import image, video
-from tests.support.fronts import Front, Meters, uuids_alone
+from tests.support.fronts import Front, uuids_alone
+from tests.support.meters import Meters
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support import services
 from tests.support.chats import ask, image, turn, video
 from tests.support.oracle import TOLERANCE
 
@@ -52,28 +51,6 @@ def uuids_alone(modality, uuid):
     kind = f"{modality}_url"
     empty = (None, {}, {"url": None}, {"url": ""}, "")
     return [{"type": kind, kind: source, "uuid": uuid} for source in empty]
-
-
-class Meters:
-    """What some encoders have counted, from their metrics pages."""
-
-    def __init__(self, pages):
-        self._pages, self._earlier = pages, [{} for _ in pages]
-
-    async def reset(self):
-        self._earlier = await self._read()
-
-    async def each(self, name):
-        """Since the last reset."""
-        key, pairs = f"mmhandoff_{name}", zip(await self._read(), self._earlier, strict=True)
-        return [now.get(key, 0) - earlier.get(key, 0) for now, earlier in pairs]
-
-    async def total(self, name):
-        return sum(await self.each(name))
-
-    async def _read(self):
-        """On a thread, since the encoders may be on this loop."""
-        return [await asyncio.to_thread(services.scrape, page) for page in self._pages]
 
 
 @dataclass

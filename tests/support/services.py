@@ -153,28 +153,6 @@ async def until_metric(address, name, condition):
     await eventually(holds)
 
 
-class Metered:
-    """Encoders, by their metrics pages. A metric is the sum of theirs."""
-
-    def __init__(self, pages):
-        self.pages = pages
-
-    def metric(self, name):
-        """Labels that `name` leaves out are summed over too."""
-        found = (pair for page in self.pages for pair in scrape(page).items())
-        return sum(value for key, value in found if f"{key}:".startswith(f"mmhandoff_{name}:"))
-
-    async def until(self, name, condition, seconds=30):
-        async def holds():
-            return condition(await asyncio.to_thread(self.metric, name))
-
-        await eventually(holds, seconds)
-
-    async def until_idle(self):
-        for name in ("queue_depth:requests", "leases", "held_bytes"):
-            await self.until(name, lambda value: value == 0)
-
-
 async def held_bytes(client):
     return (await client.encoder_info()).held_bytes
 

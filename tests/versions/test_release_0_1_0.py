@@ -16,7 +16,8 @@ from mmhandoff.client.upload import ranked
 from mmhandoff.core import InvalidRequestError
 from tests.support import services
 from tests.support.chats import ask, image, video
-from tests.support.fronts import Meters, long_clip, uuids_alone
+from tests.support.fronts import long_clip, uuids_alone
+from tests.support.meters import Meters
 from tests.support.oracle import TOLERANCE
 from tests.support.refusals import refused
 

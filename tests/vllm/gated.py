@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support import services
 from tests.support.chats import ask, video
+from tests.support.meters import Meters
 
 _SERIALS = count()
 
@@ -19,9 +20,10 @@ def long_video(files, seed, *parts, **fields):
     return ask(clip, *parts, mm_processor_kwargs=options, **fields)
 
 
-class GatedEncoder(services.Process, services.Metered):
+class GatedEncoder(services.Process, Meters):
     def __init__(self, checkpoint, folder):
-        self._gate, self.pages = folder / "gate", [page := services.free_address()]
+        Meters.__init__(self, [page := services.free_address()])
+        self._gate = folder / "gate"
         command = [services.ROOT / ".venv/bin/python", "-m", __name__, self._gate, "encoder"]
         command += ["--model", checkpoint, "--device=cpu", "--batch-patches=1", "--inline-bytes=0"]
         command += ["--listen=127.0.0.1:0", "--bulk-listen=127.0.0.1:0", "--drain-seconds=0"]

@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from tests.support import services
 from tests.support.chats import turn
 from tests.support.fronts import Front
+from tests.support.meters import Meters
 from tests.vllm.bench import encoder_of
 from tests.vllm.environment import SMALL
 
@@ -67,7 +68,7 @@ async def stamp(request, call_next):
     return response
 
 
-class Encoder(services.Metered):
+class Encoder(Meters):
     def __init__(self, folder, *flags):
         super().__init__([page := services.free_address()])
         self.process = encoder_of(folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags)

@@ -5,6 +5,7 @@ import pytest
 from tests.support import services
 from tests.support.chats import ask, image
 from tests.support.fronts import with_data_urls
+from tests.support.meters import Meters
 from tests.vllm import served
 
 HELD_ROWS = 2048  # of 1 KiB each
@@ -23,7 +24,7 @@ def encoders(checkpoint, host):
     flags += [f"--allow-media-host={host.address.replace('127.0.0.1', 'localhost')}"]
     one, other = (served.Encoder(checkpoint, *flags, "--inline-bytes=2048") for _ in range(2))
     with one.process, other.process:
-        both = services.Metered(one.pages + other.pages)
+        both = Meters(one.pages + other.pages)
         both.addresses = [one.process.address, other.process.address]
         yield both
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.chats import ask, image, video
-from tests.support.fronts import Meters, uuids_alone, with_data_urls
+from tests.support.fronts import uuids_alone, with_data_urls
 from tests.support.misleading import with_mispredicted_videos
 from tests.vllm.served import as_response
 
@@ -13,7 +13,7 @@ async def test_a_list_of_frames_is_a_video(front, oracle, files):
 
 
 async def test_the_turns_of_a_chat_upload_its_video_once(front, encoders, oracle, files):
-    await front.check_media_is_sent_once(files, oracle, Meters(encoders.pages))
+    await front.check_media_is_sent_once(files, oracle, encoders)
 
 
 @pytest.mark.parametrize("modality", ["image", "video"])
@@ -44,8 +44,8 @@ async def test_a_conversation_names_its_earlier_pictures(front, oracle, files):
 
 
 async def test_two_encoders_share_a_request(front, encoders, oracle, files):
-    await front.check_items_are_shared(files, oracle, meters := Meters(encoders.pages))
-    await front.check_a_video_is_shared(files, oracle, meters)
+    await front.check_items_are_shared(files, oracle, encoders)
+    await front.check_a_video_is_shared(files, oracle, encoders)
 
 
 async def test_a_part_has_options_of_its_own(front, oracle, files):
