@@ -1,5 +1,6 @@
-"""Turns the bytes of an image or a video into upright RGB pixels. docs/media.md is the manual."""
+"""Turns the bytes of a file into upright RGB pixels, or samples. docs/media.md is the manual."""
 
+from mmhandoff.media.audio import audio_seconds, decode_audio
 from mmhandoff.media.image import decode_image, image_size
 from mmhandoff.media.plan import MispredictedError, Sampler, VideoInfo, VideoPlan, plan_video
 from mmhandoff.media.remote import Validators, download
@@ -14,6 +15,8 @@ __all__ = [
     "Validators",
     "VideoInfo",
     "VideoPlan",
+    "audio_seconds",
+    "decode_audio",
     "decode_image",
     "decode_video",
     "download",

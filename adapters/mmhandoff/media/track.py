@@ -163,11 +163,11 @@ def open_track(files: Files, limits: Limits) -> Iterator[Track]:
 
 
 @contextmanager
-def memory_errors() -> Iterator[None]:
+def memory_errors(what: str = "video") -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise OverloadedError("media.out_of_memory", "no memory is free for the video") from error
+        raise OverloadedError("media.out_of_memory", f"no memory is free for the {what}") from error
 
 
 def _open_container(file: BufferFile, limits: Limits, what: str) -> InputContainer:

@@ -15,6 +15,7 @@ class Limits:
     max_image_pixels: int = 1 << 28  # one image or one video frame
     max_video_pixels: int = 1 << 31  # the sampled frames of one video together
     max_frames: int = 2048  # sampled from one video; and all of one request's lists of frames
+    max_audio_seconds: int = 3600  # one audio file
     max_items: int = 256
     max_prompt_tokens: int = 1 << 20
     max_runs: int = 1 << 16  # of one prompt; frame groups are held to the same number

@@ -15,7 +15,13 @@ from mmhandoff.server.settings import EncoderSettings, PrefillSettings, ServiceS
 READY = "listening on "
 
 # Limits that only one of the services enforces.
-MEDIA_LIMITS = ("max_media_bytes", "max_image_pixels", "max_video_pixels", "max_frames")
+MEDIA_LIMITS = (
+    "max_media_bytes",
+    "max_image_pixels",
+    "max_video_pixels",
+    "max_frames",
+    "max_audio_seconds",
+)
 EXTENSION_LIMITS = ("max_extension_bytes", "max_extension_depth")
 
 
