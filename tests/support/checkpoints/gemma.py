@@ -2,7 +2,7 @@
 
 import transformers as hf
 
-from tests.support.checkpoints.kit import LOW_THETA, recipe, text_config, tokenizer
+from tests.support.checkpoints.kit import LOW_THETA, NOT_TRIED, recipe, text_config, tokenizer
 from tests.support.tiny_models import real_template
 
 TOWER = {
@@ -14,6 +14,12 @@ TOWER = {
 LAYERS = ["sliding_attention", "full_attention"]
 NEWLINES = ["\n" * count for count in range(2, 6)]  # each is one token, even across an item's edge
 ROPE = {"rope_type": "default", "rope_theta": LOW_THETA}
+
+NOT_TRIED["gemma3n"] = "its vision tower needs timm, which the tests do not install"
+NOT_TRIED["paligemma"] = "it takes one prompt and not a chat, and attends both ways over all of it"
+NOT_TRIED["shieldgemma2"] = "it classifies images against policies, and does not chat"
+NOT_TRIED["diffusion_gemma"] = "it denoises blocks of text, and does not write token by token"
+NOT_TRIED["t5gemma2"] = "it is an encoder-decoder, which reads the prompt by cross-attention"
 
 
 @recipe("gemma3", real_template=True)
@@ -112,5 +118,24 @@ def gemma4(_):
         tokens,
         hf.Gemma4VideoProcessor(num_frames=2, **patches),
         real_template("gemma4_v5"),
+        image_seq_length=70,
+    )
+
+
+@recipe("gemma4_unified", takes=("image", "video", "audio"), real_template=True)
+def gemma4_unified(_):
+    tokens = gemma4_tokenizer()
+    patches = {"patch_size": 4, "pooling_kernel_size": 3}
+    config = hf.Gemma4UnifiedConfig(
+        vision_config=patches | {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 70},
+        audio_config={},
+        **gemma4_config(tokens, attention_k_eq_v=True, num_global_key_value_heads=1),
+    )
+    return config, hf.Gemma4UnifiedProcessor(
+        hf.Gemma4UnifiedAudioFeatureExtractor(),
+        hf.Gemma4UnifiedImageProcessor(max_soft_tokens=70, **patches),
+        tokens,
+        hf.Gemma4UnifiedVideoProcessor(num_frames=2, **patches),
+        real_template("gemma4_v10"),
         image_seq_length=70,
     )

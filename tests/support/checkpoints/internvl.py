@@ -35,3 +35,16 @@ def internvl(_):
         image_seq_length=4,
         chat_template=chatml(image="<IMG_CONTEXT>\n", video="<video>\n"),
     )
+
+
+@recipe("qianfan_ocr")
+def qianfan_ocr(_):
+    tokens = internvl_tokenizer()
+    config = hf.QianfanOCRConfig(
+        text_config=text_config(tokens, model_type="qwen3", rope_theta=LOW_THETA),
+        vision_config=TOWER | {"image_size": 32, "patch_size": 8},
+        image_token_id=tokens.context_image_token_id,
+        image_seq_length=4,
+    )
+    images = hf.GotOcr2ImageProcessor(size=TILE)
+    return config, hf.QianfanOCRProcessor(images, tokens, 4, chatml(image="<image>\n"))
