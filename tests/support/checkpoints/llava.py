@@ -42,10 +42,11 @@ def _clip_config(model_type, tokens, text="llama", **own):
     )
 
 
-@recipe("llava")
+@recipe("llava", "vipllava")
 def llava(model_type):
     tokens = _llama_tokens("<|im_start|>", "<|im_end|>")
-    return _clip_config(model_type, tokens), hf.LlavaProcessor(
+    own = {"vision_feature_layer": [-2, -1, 0]} if model_type == "vipllava" else {}
+    return _clip_config(model_type, tokens, **own), hf.LlavaProcessor(
         hf.CLIPImageProcessor(**_CROPPED), tokens, chat_template=chatml("<image>\n"), **_CLIP_COUNTS
     )
 
@@ -87,3 +88,47 @@ def llava_onevision(model_type):
         chat_template=chatml("<image>", "<video>"),
         **most,
     )
+
+
+@recipe("llava_next_video", takes=("image", "video"))
+def llava_next_video(model_type):
+    tokens = _llama_tokens("<|im_start|>", "<|im_end|>", video_token="<video>")
+    config = _clip_config(
+        model_type, tokens, video_token_index=tokens.video_token_id, **_pinpoints()
+    )
+    return config, hf.LlavaNextVideoProcessor(
+        hf.LlavaNextVideoVideoProcessor(**_CROPPED),
+        hf.LlavaNextImageProcessor(**_CROPPED, **_pinpoints()),
+        tokens,
+        chatml("<image>\n", "<video>\n"),
+        **_CLIP_COUNTS,
+    )
+
+
+@recipe("video_llava", takes=("image", "video"))
+def video_llava(model_type):
+    tokens = _llama_tokens("<|im_start|>", "<|im_end|>", video_token="<video>")
+    config = _clip_config(model_type, tokens, video_token_index=tokens.video_token_id)
+    config.vision_config.patch_size = 2 * PATCH  # every frame is kept, and none is pooled
+    return config, hf.VideoLlavaProcessor(
+        hf.VideoLlavaImageProcessor(**_CROPPED),
+        hf.VideoLlavaVideoProcessor(**_CROPPED),
+        tokens,
+        chat_template=chatml("<image>\n", "<video>\n"),
+        **_CLIP_COUNTS | {"patch_size": 2 * PATCH},
+    )
+
+
+@recipe("aria")
+def aria(model_type):
+    """Its processor takes no other size than 490 or 980 pixels, so the patches grow instead."""
+    tokens = tokenizer(["<|im_start|>", "<fim_prefix>", "<fim_suffix>"], image_token="<|img|>")
+    config = hf.AriaConfig(
+        text_config=decoder("aria_text", tokens, moe_num_experts=4, num_key_value_heads=4),
+        vision_config=TOWER
+        | {"model_type": "idefics3_vision", "image_size": 980, "patch_size": 70},
+        projector_patch_to_query_dict={7 * 7: 8, 14 * 14: 16},
+        image_token_index=tokens.image_token_id,
+    )
+    template = chatml("<fim_prefix><|img|><fim_suffix>")
+    return config, hf.AriaProcessor(hf.AriaImageProcessor(), tokens, template, {490: 8, 980: 16})
