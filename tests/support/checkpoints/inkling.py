@@ -40,7 +40,7 @@ def inkling(_):
     tokens = inkling_tokenizer()
     processor = hf.InklingProcessor(
         hf.InklingFeatureExtractor(feature_size=16),
-        hf.InklingImageProcessor(size={"height": 16, "width": 16}),
+        hf.InklingImageProcessor(size={"height": 14, "width": 14}),
         tokens,
         real_template("inkling"),
     )
@@ -49,7 +49,8 @@ def inkling(_):
         text_config=inkling_text(
             tokens, mlp_layer_types=["dense", "sparse"], logits_mup_width_multiplier=2.0
         ),
-        vision_config={"patch_size": 16, "num_hidden_layers": 6},  # with fewer, it needs scipy
+        # With fewer layers it needs scipy, and with more it has 100 million weights.
+        vision_config={"patch_size": 14, "num_hidden_layers": 4},
         audio_config={"n_mel_bins": 16, "mel_vocab_size": 16},
         **{name: getattr(processor, name) for name in names},
     )
