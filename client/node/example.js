@@ -16,6 +16,7 @@ const { values: flags, positionals: words } = parseArgs({
     prefill: { type: "string", default: "127.0.0.1:50052" },
     image: { type: "string", multiple: true, default: [] },
     video: { type: "string", multiple: true, default: [] },
+    audio: { type: "string", multiple: true, default: [] },
     "max-tokens": { type: "string", default: "64" },
   },
 });
@@ -23,14 +24,16 @@ const { values: flags, positionals: words } = parseArgs({
 async function ask(client) {
   const parts = [];
   const uploads = [];
-  for (const kind of ["image", "video"]) {
+  for (const kind of ["image", "video", "audio"]) {
     for (const path of flags[kind]) {
       uploads.push(readFileSync(path));
       parts.push({ [kind]: { uploadBytes: uploads.at(-1).length } });
     }
   }
   parts.push({ text: words.join(" ") });
-  const encoded = await client.encode({ messages: [{ role: "user", parts }] }, uploads);
+  const requiredFeatures = flags.audio.length ? ["audio"] : [];
+  const chat = { messages: [{ role: "user", parts }], requiredFeatures };
+  const encoded = await client.encode(chat, uploads);
 
   return client.holding(encoded, async () => {
     const answer = { rows: [], text: "", tokenIds: [], logprobs: [] };

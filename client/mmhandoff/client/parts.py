@@ -24,12 +24,21 @@ from mmhandoff.client.upload import Upload, digest_of
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.v1 import chat_pb2
 
-SOURCE_KEYS = ("image_url", "video_url", "image", "video", "url", "path")
-_KINDS = SOURCE_KEYS[:4]
+_MODALITIES = {
+    "image_url": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+    "input_audio": "audio",
+    "image": "image",
+    "video": "video",
+    "audio": "audio",
+}
+SOURCE_KEYS = (*_MODALITIES, "url", "path")
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels")
 _HOW_MANY = ("fps", "nframes", "num_frames")
 _SAMPLING = ("fps", "num_frames", "min_frames", "max_frames")
 _VIDEO_OPTIONS = (*_IMAGE_OPTIONS, *_SAMPLING, "nframes", "total_pixels")
+_OPTIONS = {"image": _IMAGE_OPTIONS, "video": (*_VIDEO_OPTIONS, "sample_fps"), "audio": ()}
 _LOADER = "media_io_kwargs"
 _LOADER_KEYS = ("fps", "frames_indices", "total_num_frames", "duration")
 
@@ -52,13 +61,13 @@ class PartReader:
         if (kind := part.get("type")) == "text":
             refuse_others(part, ("type", "text", "cache_control"), at)
             return chat_pb2.Part(text=as_text(part.get("text"), f"{at}.text"))
-        if kind not in _KINDS:
-            message = f"{at} has type {kind!r:.50}, which is not one of text, {', '.join(_KINDS)}"
+        if not isinstance(kind, str) or kind not in _MODALITIES:
+            known = ", ".join(("text", *_MODALITIES))
+            message = f"{at} has type {kind!r:.50}, which is not one of {known}"
             raise unsupported(f"{at}.type", message)
-        modality, field = kind.removesuffix("_url"), f"{at}.{kind}"
+        modality, field = _MODALITIES[kind], f"{at}.{kind}"
         uuid = as_text(part.get("uuid", ""), f"{at}.uuid")
-        known = _IMAGE_OPTIONS if modality == "image" else (*_VIDEO_OPTIONS, "sample_fps")
-        source, options = _source_and_options(part, kind, known, at)
+        source, options = _source_and_options(part, kind, _OPTIONS[modality], at)
         if uuid and (source is None or (isinstance(source, str) and not source)):
             source = self._sources.get((modality, uuid))
         elif uuid:
@@ -69,6 +78,8 @@ class PartReader:
             getattr(wire, modality).SetInParent()
         elif modality == "image":
             wire = chat_pb2.Part(image=self._file(source, at, field))
+        elif modality == "audio":
+            wire = chat_pb2.Part(audio=self._audio(source, at, field))
         else:
             wire = self._video(source, options, at, field)
         wire.uuid = uuid
@@ -145,6 +156,12 @@ class PartReader:
             return chat_pb2.Part(frames=frames)
         return chat_pb2.Part(video=self._file(source, at, field))
 
+    def _audio(self, source: object, at: str, field: str) -> chat_pb2.MediaFile:
+        if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+            problem = "must be a URL, a path or a file's bytes; write samples to a WAV file first"
+            raise invalid(field, problem)
+        return self._file(source, at, field)
+
     def _file(self, source: object, at: str, field: str) -> chat_pb2.MediaFile:
         if isinstance(source, str | os.PathLike):
             source = media.resolve(os.fspath(source), at, self._local_files, lazily=True)
@@ -178,12 +195,22 @@ def _source_and_options(
         raise invalid(at, f"has both {given[0]!r} and {given[1]!r}; give one of them")
     refuse_others(part, ("type", "cache_control", "uuid", *given, *options), at)
     source = part.get(key := next(iter(given), kind))
-    if key == "base64" and not as_text(source, f"{at}.{key}").lstrip().startswith("data:"):
-        source = f"data:;base64,{source}"
+    if key == "base64":
+        source = _data_url(source, f"{at}.{key}")
+    elif key == "input_audio" and source is not None:
+        inner = as_object(source, field := f"{at}.{key}")
+        refuse_others(inner, ("data", "format"), field)  # the content tells the format
+        is_recalled = part.get("uuid") and not inner.get("data")
+        source = None if is_recalled else _data_url(inner.get("data"), f"{field}.data")
     elif isinstance(source, Mapping):
         refuse_others(source, ("url", "detail"), f"{at}.{key}")
         source = source.get("url")
     return source, {name: part[name] for name in options if name in part}
+
+
+def _data_url(base64: object, field: str) -> str:
+    text = as_text(base64, field)
+    return text if text.lstrip().startswith("data:") else f"data:;base64,{text}"
 
 
 def _video_loader(value: object) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def digest_of(data: Upload) -> bytes:
 def files_of(part: chat_pb2.Part) -> Sequence[chat_pb2.MediaFile]:
     """There are none in text, or in frames that come as pixels."""
     kind = part.WhichOneof("kind")
-    return [getattr(part, kind)] if kind in ("image", "video") else part.frames.files
+    return [getattr(part, kind)] if kind in ("image", "video", "audio") else part.frames.files
 
 
 def name_of(part: chat_pb2.Part) -> bytes:

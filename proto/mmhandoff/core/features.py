@@ -18,7 +18,8 @@ OF_TEMPLATES = (
 )
 PART_OPTIONS = "part_options"
 FRAME_LIST, UUID = "frame_list", "uuid"  # the encoder service's own work
-OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST, UUID)
+AUDIO = "audio"
+OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST, UUID, AUDIO)
 OF_ENGINES = (
     "frequency_penalty",
     "presence_penalty",
@@ -50,12 +51,13 @@ def of_chat(chat: chat_pb2.Chat) -> list[str]:
         PART_OPTIONS: any(part.options_json for part in parts),
         FRAME_LIST: any(part.frames.files for part in parts),
         UUID: any(map(is_uuid_alone, parts)),
+        AUDIO: any(part.HasField("audio") for part in parts),
     }
     return [name for name in OF_ENCODERS if used[name]]
 
 
 def is_uuid_alone(part: chat_pb2.Part) -> bool:
-    if not part.uuid or (kind := part.WhichOneof("kind")) not in ("image", "video"):
+    if not part.uuid or (kind := part.WhichOneof("kind")) not in ("image", "video", "audio"):
         return False
     return not getattr(part, kind).WhichOneof("source")
 

@@ -160,6 +160,7 @@ class Part(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     VIDEO_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     UUID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
@@ -170,9 +171,9 @@ class Part(_message.Message):
     Feature "part_options".
     """
     uuid: _builtins.str
-    """The caller's own name for this media, under the chat's salt. Empty: none. With an `image` or
-    `video` that has no source, it stands for what was last sent with it, for as long as the
-    encoder keeps that. Only this use needs the feature "uuid".
+    """The caller's own name for this media, under the chat's salt. Empty: none. With an `image`,
+    `video` or `audio` that has no source, it stands for what was last sent with it, for as long as
+    the encoder keeps that. Only this use needs the feature "uuid".
     """
     @_builtins.property
     def image(self) -> Global___MediaFile: ...
@@ -180,6 +181,10 @@ class Part(_message.Message):
     def video(self) -> Global___MediaFile: ...
     @_builtins.property
     def frames(self) -> Global___SampledFrames: ...
+    @_builtins.property
+    def audio(self) -> Global___MediaFile:
+        """Feature "audio"."""
+
     def __init__(
         self,
         *,
@@ -187,14 +192,15 @@ class Part(_message.Message):
         image: Global___MediaFile | None = ...,
         video: Global___MediaFile | None = ...,
         frames: Global___SampledFrames | None = ...,
+        audio: Global___MediaFile | None = ...,
         options_json: _builtins.str = ...,
         uuid: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "text", b"text", "video", b"video"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "frames", b"frames", "image", b"image", "kind", b"kind", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "image", b"image", "kind", b"kind", "options_json", b"options_json", "text", b"text", "uuid", b"uuid", "video", b"video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "frames", b"frames", "image", b"image", "kind", b"kind", "options_json", b"options_json", "text", b"text", "uuid", b"uuid", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "video", "frames"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "video", "frames", "audio"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

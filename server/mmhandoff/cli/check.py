@@ -101,7 +101,7 @@ def _one_service(address: str) -> str:
 
 def _body(asked: Question) -> dict[str, Any]:
     asked = replace(asked, question=asked.question or _QUESTION)
-    if asked.image or asked.video:
+    if asked.has_media:
         body = asked.body()
         if any(isinstance(part[part["type"]], str) for part in body["messages"][0]["content"][:-1]):
             message = "the reference fetches no URL; download the file, and give its name"

@@ -54,18 +54,23 @@ class Question:
     question: Annotated[str | None, typer.Argument(show_default=False)] = None
     image: Annotated[list[str] | None, option(help="An image file. Repeatable.")] = None
     video: Annotated[list[str] | None, option(help="A video file. Repeatable.")] = None
+    audio: Annotated[list[str] | None, option(help="An audio file. Repeatable.")] = None
     fps: Annotated[float | None, option(help="Frames to sample per second.")] = None
     num_frames: Annotated[int | None, option(help="Frames to sample per video.", min=1)] = None
 
     @property
+    def has_media(self) -> bool:
+        return bool(self.image or self.video or self.audio)
+
+    @property
     def has_media_or_options(self) -> bool:
-        return bool(self.image or self.video or self.fps is not None or self.num_frames)
+        return bool(self.has_media or self.fps is not None or self.num_frames)
 
     def body(self) -> dict[str, Any]:
         """Files are read now, so that a wrong name is reported before a model is loaded."""
         content = [
             {"type": kind, kind: resolve(name, f"--{kind}")}
-            for kind, names in (("image", self.image), ("video", self.video))
+            for kind, names in (("image", self.image), ("video", self.video), ("audio", self.audio))
             for name in names or ()
         ]
         content.append({"type": "text", "text": self.question or ""})

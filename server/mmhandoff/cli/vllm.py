@@ -54,7 +54,7 @@ def serve(
     *,
     flags: Flags,
 ) -> None:
-    """Start `vllm serve`, and have encoders decode and encode its images and videos.
+    """Start `vllm serve`, and have encoders decode and encode its media.
 
     Every flag that is not listed here goes to vLLM. --help=all lists those.
     """

@@ -13,6 +13,7 @@ from mmhandoff.core.errors import InvalidRequestError
 
 Preprocessed = Mapping[str, Any]
 
+_MEDIA_KINDS = ("image_url", "video_url", "audio_url")
 _OPTION_GROUPS = ("stop_conditions", "sampling_options", "output_options")
 _PASSED_ON = ("mm_processor_kwargs", "media_io_kwargs", "prompt_embeds")
 # The card's own end token, and what the front end does by itself.
@@ -65,9 +66,9 @@ def _place_media(messages: list[Any], request: Preprocessed) -> None:
         for part in message["content"]
         if isinstance(part, dict)
     ]
-    for kind in sorted({"image_url", "video_url", *media}):
+    for kind in sorted({*_MEDIA_KINDS, *media}):
         sources = media.get(kind, [])
-        if sources and kind not in ("image_url", "video_url"):
+        if sources and kind not in _MEDIA_KINDS:
             raise _unsupported(f"parts of type {kind} are not supported")
         parts = [part for part in places if part.get("type") == kind.removesuffix("_url")]
         if len(parts) != len(sources):

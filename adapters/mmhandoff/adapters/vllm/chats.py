@@ -23,9 +23,20 @@ from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, NotAl
 
 Entry = dict[str, Any]
 
-_MODALITIES = {"image_url": "image", "input_image": "image", "video_url": "video"}
+_MODALITIES = {
+    "image_url": "image",
+    "input_image": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+    "input_audio": "audio",
+}
 # vLLM also takes a uuid alone in a part of these kinds.
-_ONLY_EMPTY = {"image_pil": "image", "image_embeds": "image", "video_embeds": "video"}
+_ONLY_EMPTY = {
+    "image_pil": "image",
+    "image_embeds": "image",
+    "video_embeds": "video",
+    "audio_embeds": "audio",
+}
 _NOT_MEDIA = (*TEXT_PART_TYPES, "tool_reference", "prompt_embeds")
 # It holds an item's place while vLLM reads the messages: the one kind of part that is left alone.
 _PLACE = {"type": "tool_reference", "name": "mmhandoff\0media"}
@@ -51,9 +62,13 @@ def take_media(given: Sequence[Mapping[str, Any]]) -> tuple[list[Entry], list[En
 
 def _item(part: Entry, kind: str, source: object, at: str) -> Entry:
     uuid = "" if part.get("uuid") is None else str(part["uuid"])
+    if kind == "input_audio" and isinstance(source, dict):
+        source = source.get("data") and f"data:;base64,{source['data']}"
     is_recalled = bool(uuid) and not source
     if not (modality := _MODALITIES.get(kind) or (is_recalled and _ONLY_EMPTY.get(kind))):
-        raise _unsupported(at, f"{at} has type {kind!r}, but media must be an image or a video URL")
+        raise _unsupported(
+            at, f"{at} has type {kind!r}, but media must be an image, video or audio file"
+        )
     if not is_recalled and not (source and isinstance(source, str)):
         raise _unsupported(at, f"{at} has no URL, and no uuid of media that was sent earlier")
     name = f"{modality}_url"
@@ -142,7 +157,8 @@ def _require_few_enough(media: list[Entry], limits: Mapping[str, Any]) -> None:
     for modality, count in Counter(_MODALITIES[item["type"]] for item in media).items():
         most = getattr(limits.get(modality), "count", None)
         if most is not None and count > most:
-            message = f"the chat has {count} {modality}s, but --limit-mm-per-prompt allows {most}"
+            what = "audio file" if modality == "audio" else modality
+            message = f"the chat has {count} {what}s, but --limit-mm-per-prompt allows {most}"
             raise LimitExceededError("limit.items", message, "messages")
 
 

@@ -203,7 +203,7 @@ def _part(part: chat_pb2.Part, field: str, limits: Limits) -> str | MediaPart:
 
 
 def _modality(part: chat_pb2.Part) -> str:
-    return "image" if part.HasField("image") else "video"
+    return next((kind for kind in ("image", "audio") if part.WhichOneof("kind") == kind), "video")
 
 
 def _file(wire: chat_pb2.MediaFile, origin: Origin) -> File:
