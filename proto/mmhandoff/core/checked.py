@@ -59,11 +59,14 @@ class CheckedHandoff:
         self._positions = mrope.positions.array() if mrope else np.arange(len(self._ids))
         self._delta = (mrope and mrope.delta) or 0
         self._runs: list[_Run] = []
+        self._uncuttable: list[_Run] = []
         for index, item in enumerate(handoff.items):
             first_row = 0
             for run in item.runs:
                 self._runs.append(_Run(run.offset, run.stop, index, first_row))
                 first_row += run.length
+            if item.modality in handoff.model.format.uncuttable:
+                self._uncuttable += self._runs[-len(item.runs) :]
 
     @property
     def handoff(self) -> Handoff:
@@ -72,6 +75,16 @@ class CheckedHandoff:
     @property
     def num_tokens(self) -> int:
         return len(self._ids)
+
+    def nearest_cuts(self, index: int) -> tuple[int, int]:
+        """The nearest indices, at or before `index` and at or after it, at which a window may end.
+
+        Both are `index`, unless it is inside a run within which the model attends both ways.
+        """
+        number = bisect_right(self._uncuttable, index, key=_stop)
+        if number < len(self._uncuttable) and (run := self._uncuttable[number]).offset < index:
+            return run.offset, run.stop
+        return index, index
 
     def window(self, start: int, stop: int, *, pad_to: int | None = None) -> Window:
         """Prompt tokens [start, stop). Its cost is that of its size, and log(runs).
@@ -83,13 +96,21 @@ class CheckedHandoff:
                 "window.out_of_range",
                 f"[{start}, {stop}) is not within a prompt of {self.num_tokens} tokens",
             )
+        for index in (start, stop) if self._uncuttable else ():
+            before, after = self.nearest_cuts(index)
+            if before != after:
+                raise InvalidRequestError(
+                    "window.inside_run",
+                    f"[{start}, {stop}) cuts a run within which the model attends both ways; in "
+                    f"place of {index}, cut at {before} or {after}",
+                )
         length = stop - start
         size = length if pad_to is None else pad_to
         if size < length:
             raise InvalidRequestError(
                 "window.out_of_range", f"a window of {length} tokens cannot be padded to {size}"
             )
-        text_id = min({0, 1, 2}.difference(self._handoff.model.format.pad_ids.values()))
+        text_id = min({0, 1, 2, 3}.difference(self._handoff.model.format.pad_ids.values()))
         token_ids = np.full(size, text_id, np.int64)
         token_ids[:length] = self._ids[start:stop]
         positions = np.zeros((*self._positions.shape[:-1], size), np.int64)
@@ -127,7 +148,7 @@ class CheckedHandoff:
         """A prefix-cache key for each whole block, which stands for the prompt up to its end.
 
         The content key of a leased item is taken on trust here. Confirm it with its encoder before
-        looking these up, as the prefill service does.
+        looking these up, as the prefill service does. Take a hit back to `nearest_cuts`.
         """
         if block_tokens < 1:
             raise InvalidRequestError(

@@ -14,7 +14,6 @@ from mmhandoff.core.value import Value
 
 MAJOR = 1
 MINOR = 1
-FEATURES: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,7 @@ class Item(Value):
     groups: tuple[FrameGroup, ...] = ()
     seconds_per_step: float | None = None
     retention_mask: bytes | None = None
+    gridless_rows: int = 0
 
     @property
     def num_pads(self) -> int:

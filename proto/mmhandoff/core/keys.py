@@ -33,6 +33,8 @@ def block_keys(handoff: Handoff, prompt: Window, block_tokens: int) -> list[byte
     for index, rows, target in prompt.placements:
         tokens["row"][target] = np.arange(rows.start, rows.stop)
         tokens["item"][target] = item_keys[index]
+        if handoff.items[index].modality in handoff.model.format.uncuttable:
+            tokens["row"][target] += rows.stop << 32  # each token also sees the rest of its run
 
     data, size = bytes_of(tokens), block_tokens * _TOKEN.itemsize
     key = digest(["prefix", handoff.model.facts(), handoff.cache_salt])

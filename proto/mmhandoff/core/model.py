@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from mmhandoff.core.value import Value
 
 POSITION_SCHEMES = ("plain", "mrope")
+FRAME_LABELS = ("before", "after", "none")
 # The fields that can have a normal form, and the fields that hold those.
 NORMAL_FORMS = {"vision_digest": "vision_normal_form", "processor_digest": "processor_normal_form"}
+# Cache keys are made of a model's facts, so those that are newer than 0.1.0 count only when set.
+_NEWER = ("format.modalities", "format.audio_pad_id", "format.frame_label", "format.uncuttable")
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,19 @@ class PromptFormat(Value):
     timestamps_in_prompt: bool = False
     group_start_ids: tuple[int, ...] = ()
     group_end_ids: tuple[int, ...] = ()
+    modalities: tuple[str, ...] = ()
+    audio_pad_id: int = 0
+    frame_label: str = ""
+    uncuttable: tuple[str, ...] = ()
 
     @property
     def pad_ids(self) -> dict[str, int]:
-        """The pad token of each modality that this release knows."""
-        return {"image": self.image_pad_id, "video": self.video_pad_id}
+        """The pad token of each modality that the model takes and this release knows."""
+        pads = {"image": self.image_pad_id, "video": self.video_pad_id}
+        if not self.modalities:
+            return pads
+        pads["audio"] = self.audio_pad_id
+        return {modality: pad for modality, pad in pads.items() if modality in self.modalities}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,4 +61,5 @@ class ModelIdentity(Value):
         """Everything on which two peers must agree, by field path."""
         facts = vars(self) | {f"format.{name}": fact for name, fact in vars(self.format).items()}
         others = ("name", "format", "_unknown", "format._unknown", *NORMAL_FORMS.values())
-        return {path: fact for path, fact in facts.items() if path not in others}
+        unset = [path for path in _NEWER if not facts[path]]
+        return {path: fact for path, fact in facts.items() if path not in (*others, *unset)}

@@ -4,7 +4,7 @@ Text counts up by one on all three axes. A block of media that begins at positio
 cell at (step, row, column) the position base + (time offset of the step, row, column), and what
 follows begins one past the block's highest position. Pruning removes cells and moves nothing.
 
-A block is an image, a whole video, or one frame group where the prompt has timestamps.
+A block is an image, a whole video, or one frame group where each has a run of its own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mmhandoff.core import shapes
 from mmhandoff.core.handoff import Handoff, Item, Mrope
 from mmhandoff.core.model import PromptFormat
 from mmhandoff.core.tensor import TensorHandle
@@ -64,9 +65,8 @@ def _blocks(prompt_format: PromptFormat, item: Item) -> Iterator[_Block]:
     step, cell = np.divmod(item.kept_cells(), height * width)
     cells = np.stack([time_offsets[step], *np.divmod(cell, width)])
     extent = max(int(time_offsets.max()) + 1, height, width)
-    if not (item.groups and prompt_format.timestamps_in_prompt):
+    if not (item.groups and shapes.label_side(prompt_format)):
         yield _Block(item.runs[0].offset, cells, extent)
     for group in item.groups:
-        if group.timestamp_tokens:
-            offset = group.timestamp_tokens.stop + len(prompt_format.group_start_ids)
-            yield _Block(offset, cells[:, group.rows.offset : group.rows.stop], extent)
+        if frame := shapes.frame_of(group, prompt_format):
+            yield _Block(frame.pads.offset, cells[:, group.rows.offset : group.rows.stop], extent)

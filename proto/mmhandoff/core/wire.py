@@ -53,6 +53,8 @@ _REPEATED_SCALARS = frozenset(
         "shape",
         "group_start_ids",
         "group_end_ids",
+        "modalities",
+        "uncuttable",
     )
 )
 

@@ -26,7 +26,7 @@ from mmhandoff.v1 import model_pb2 as mmhandoff_dot_v1_dot_model__pb2
 from mmhandoff.v1 import tensor_pb2 as mmhandoff_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ammhandoff/v1/handoff.proto\x12\x0cmmhandoff.v1\x1a\x18mmhandoff/v1/model.proto\x1a\x19mmhandoff/v1/tensor.proto\"\xb9\x02\n\x07Handoff\x12&\n\x07version\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Version\x12*\n\x05model\x18\x02 \x01(\x0b\x32\x1b.mmhandoff.v1.ModelIdentity\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12!\n\x05items\x18\x05 \x03(\x0b\x32\x12.mmhandoff.v1.Item\x12\"\n\x05mrope\x18\x06 \x01(\x0b\x32\x13.mmhandoff.v1.Mrope\x12\x39\n\nextensions\x18\x07 \x03(\x0b\x32%.mmhandoff.v1.Handoff.ExtensionsEntry\x1a\x31\n\x0f\x45xtensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"B\n\x07Version\x12\r\n\x05major\x18\x01 \x01(\r\x12\r\n\x05minor\x18\x02 \x01(\r\x12\x19\n\x11required_features\x18\x03 \x03(\t\"\xc8\x02\n\x04Item\x12\x10\n\x08modality\x18\x01 \x01(\t\x12\x13\n\x0b\x63ontent_key\x18\x02 \x01(\x0c\x12 \n\x04grid\x18\x03 \x01(\x0b\x32\x12.mmhandoff.v1.Grid\x12 \n\x04runs\x18\x04 \x03(\x0b\x32\x12.mmhandoff.v1.Span\x12\x1d\n\x15special_token_offsets\x18\x05 \x03(\r\x12(\n\x06groups\x18\x06 \x03(\x0b\x32\x18.mmhandoff.v1.FrameGroup\x12\x1d\n\x10seconds_per_step\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0eretention_mask\x18\x08 \x01(\x0cH\x01\x88\x01\x01\x12(\n\x04rows\x18\t \x01(\x0b\x32\x1a.mmhandoff.v1.TensorHandleB\x13\n\x11_seconds_per_stepB\x11\n\x0f_retention_mask\"\'\n\x04Grid\x12\t\n\x01t\x18\x01 \x01(\r\x12\t\n\x01h\x18\x02 \x01(\r\x12\t\n\x01w\x18\x03 \x01(\r\"&\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\"\x97\x01\n\nFrameGroup\x12\x16\n\ttimestamp\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12,\n\x10timestamp_tokens\x18\x02 \x01(\x0b\x32\x12.mmhandoff.v1.Span\x12 \n\x04rows\x18\x03 \x01(\x0b\x32\x12.mmhandoff.v1.Span\x12\x13\n\x0btime_offset\x18\x04 \x01(\rB\x0c\n\n_timestamp\"T\n\x05Mrope\x12-\n\tpositions\x18\x01 \x01(\x0b\x32\x1a.mmhandoff.v1.TensorHandle\x12\x12\n\x05\x64\x65lta\x18\x02 \x01(\x12H\x00\x88\x01\x01\x42\x08\n\x06_deltab\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ammhandoff/v1/handoff.proto\x12\x0cmmhandoff.v1\x1a\x18mmhandoff/v1/model.proto\x1a\x19mmhandoff/v1/tensor.proto\"\xb9\x02\n\x07Handoff\x12&\n\x07version\x18\x01 \x01(\x0b\x32\x15.mmhandoff.v1.Version\x12*\n\x05model\x18\x02 \x01(\x0b\x32\x1b.mmhandoff.v1.ModelIdentity\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12!\n\x05items\x18\x05 \x03(\x0b\x32\x12.mmhandoff.v1.Item\x12\"\n\x05mrope\x18\x06 \x01(\x0b\x32\x13.mmhandoff.v1.Mrope\x12\x39\n\nextensions\x18\x07 \x03(\x0b\x32%.mmhandoff.v1.Handoff.ExtensionsEntry\x1a\x31\n\x0f\x45xtensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"B\n\x07Version\x12\r\n\x05major\x18\x01 \x01(\r\x12\r\n\x05minor\x18\x02 \x01(\r\x12\x19\n\x11required_features\x18\x03 \x03(\t\"\xdf\x02\n\x04Item\x12\x10\n\x08modality\x18\x01 \x01(\t\x12\x13\n\x0b\x63ontent_key\x18\x02 \x01(\x0c\x12 \n\x04grid\x18\x03 \x01(\x0b\x32\x12.mmhandoff.v1.Grid\x12 \n\x04runs\x18\x04 \x03(\x0b\x32\x12.mmhandoff.v1.Span\x12\x1d\n\x15special_token_offsets\x18\x05 \x03(\r\x12(\n\x06groups\x18\x06 \x03(\x0b\x32\x18.mmhandoff.v1.FrameGroup\x12\x1d\n\x10seconds_per_step\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0eretention_mask\x18\x08 \x01(\x0cH\x01\x88\x01\x01\x12(\n\x04rows\x18\t \x01(\x0b\x32\x1a.mmhandoff.v1.TensorHandle\x12\x15\n\rgridless_rows\x18\n \x01(\rB\x13\n\x11_seconds_per_stepB\x11\n\x0f_retention_mask\"\'\n\x04Grid\x12\t\n\x01t\x18\x01 \x01(\r\x12\t\n\x01h\x18\x02 \x01(\r\x12\t\n\x01w\x18\x03 \x01(\r\"&\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\"\x97\x01\n\nFrameGroup\x12\x16\n\ttimestamp\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12,\n\x10timestamp_tokens\x18\x02 \x01(\x0b\x32\x12.mmhandoff.v1.Span\x12 \n\x04rows\x18\x03 \x01(\x0b\x32\x12.mmhandoff.v1.Span\x12\x13\n\x0btime_offset\x18\x04 \x01(\rB\x0c\n\n_timestamp\"T\n\x05Mrope\x12-\n\tpositions\x18\x01 \x01(\x0b\x32\x1a.mmhandoff.v1.TensorHandle\x12\x12\n\x05\x64\x65lta\x18\x02 \x01(\x12H\x00\x88\x01\x01\x42\x08\n\x06_deltab\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,13 +42,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERSION']._serialized_start=413
   _globals['_VERSION']._serialized_end=479
   _globals['_ITEM']._serialized_start=482
-  _globals['_ITEM']._serialized_end=810
-  _globals['_GRID']._serialized_start=812
-  _globals['_GRID']._serialized_end=851
-  _globals['_SPAN']._serialized_start=853
-  _globals['_SPAN']._serialized_end=891
-  _globals['_FRAMEGROUP']._serialized_start=894
-  _globals['_FRAMEGROUP']._serialized_end=1045
-  _globals['_MROPE']._serialized_start=1047
-  _globals['_MROPE']._serialized_end=1131
+  _globals['_ITEM']._serialized_end=833
+  _globals['_GRID']._serialized_start=835
+  _globals['_GRID']._serialized_end=874
+  _globals['_SPAN']._serialized_start=876
+  _globals['_SPAN']._serialized_end=914
+  _globals['_FRAMEGROUP']._serialized_start=917
+  _globals['_FRAMEGROUP']._serialized_end=1068
+  _globals['_MROPE']._serialized_start=1070
+  _globals['_MROPE']._serialized_end=1154
 # @@protoc_insertion_point(module_scope)

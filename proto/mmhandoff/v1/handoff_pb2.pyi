@@ -128,7 +128,7 @@ Global___Version: _TypeAlias = Version  # noqa: Y015
 
 @_typing.final
 class Item(_message.Message):
-    """One image or video."""
+    """One image, video or sound."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -141,8 +141,9 @@ class Item(_message.Message):
     SECONDS_PER_STEP_FIELD_NUMBER: _builtins.int
     RETENTION_MASK_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    GRIDLESS_ROWS_FIELD_NUMBER: _builtins.int
     modality: _builtins.str
-    """"image" or "video". Others, such as "audio", are refused by name until they are defined."""
+    """"image", "video" or "audio". One that the model does not take is refused by name."""
     content_key: _builtins.bytes
     """Covers the media's bytes, options, frame times, pruning, the model and the cache salt.
     A claim, until the encoder confirms it against the lease.
@@ -154,9 +155,16 @@ class Item(_message.Message):
     retention_mask: _builtins.bytes
     """One bit per cell of the merged grid in (t, row, column) order, lowest bit first, zero-filled
     to a whole byte. A set bit has a pad and a row. Absent: not pruned.
+    Under plain positions, the tokens that are left close up. Feature "plain_pruning".
+    """
+    gridless_rows: _builtins.int
+    """The number of rows before pruning, where they are not the cells of a grid. Each counts as a
+    cell. Only under plain positions. 0: the item has a grid. Feature "gridless".
     """
     @_builtins.property
-    def grid(self) -> Global___Grid: ...
+    def grid(self) -> Global___Grid:
+        """Absent, or all zeros, if and only if there are `gridless_rows`."""
+
     @_builtins.property
     def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
         """Each unbroken stretch of this item's pads, in order. Row i belongs at the item's i-th pad."""
@@ -169,7 +177,7 @@ class Item(_message.Message):
 
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___FrameGroup]:
-        """One per step of `grid.t` for a video. Empty for an image."""
+        """A video's: one per step of `grid.t`, or any number that divides `gridless_rows`. Otherwise empty."""
 
     @_builtins.property
     def rows(self) -> _tensor_pb2.TensorHandle:
@@ -187,10 +195,11 @@ class Item(_message.Message):
         seconds_per_step: _builtins.float | None = ...,
         retention_mask: _builtins.bytes | None = ...,
         rows: _tensor_pb2.TensorHandle | None = ...,
+        gridless_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_retention_mask", b"_retention_mask", "_seconds_per_step", b"_seconds_per_step", "grid", b"grid", "retention_mask", b"retention_mask", "rows", b"rows", "seconds_per_step", b"seconds_per_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retention_mask", b"_retention_mask", "_seconds_per_step", b"_seconds_per_step", "content_key", b"content_key", "grid", b"grid", "groups", b"groups", "modality", b"modality", "retention_mask", b"retention_mask", "rows", b"rows", "runs", b"runs", "seconds_per_step", b"seconds_per_step", "special_token_offsets", b"special_token_offsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retention_mask", b"_retention_mask", "_seconds_per_step", b"_seconds_per_step", "content_key", b"content_key", "grid", b"grid", "gridless_rows", b"gridless_rows", "groups", b"groups", "modality", b"modality", "retention_mask", b"retention_mask", "rows", b"rows", "runs", b"runs", "seconds_per_step", b"seconds_per_step", "special_token_offsets", b"special_token_offsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retention_mask: _TypeAlias = _typing.Literal["retention_mask"]  # noqa: Y015
     _WhichOneofArgType__retention_mask: _TypeAlias = _typing.Literal["_retention_mask", b"_retention_mask"]  # noqa: Y015
@@ -268,12 +277,14 @@ class FrameGroup(_message.Message):
     timestamp: _builtins.float
     """Seconds from the video's first frame. Always present."""
     time_offset: _builtins.int
-    """Added to the time axis of this group's positions. 0 where the format has timestamps or the
+    """Added to the time axis of this group's positions. 0 where each group has a run or the
     scheme is plain. An integer, because deriving it from seconds depends on float precision.
     """
     @_builtins.property
     def timestamp_tokens(self) -> Global___Span:
-        """The prompt tokens that spell the timestamp. Absent unless the format has timestamps."""
+        """The prompt tokens that spell the timestamp or other label. Where the label is "none", an empty
+        span at the first marker. Absent where a video is a single run.
+        """
 
     @_builtins.property
     def rows(self) -> Global___Span:

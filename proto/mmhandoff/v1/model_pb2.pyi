@@ -102,6 +102,10 @@ class PromptFormat(_message.Message):
     TIMESTAMPS_IN_PROMPT_FIELD_NUMBER: _builtins.int
     GROUP_START_IDS_FIELD_NUMBER: _builtins.int
     GROUP_END_IDS_FIELD_NUMBER: _builtins.int
+    MODALITIES_FIELD_NUMBER: _builtins.int
+    AUDIO_PAD_ID_FIELD_NUMBER: _builtins.int
+    FRAME_LABEL_FIELD_NUMBER: _builtins.int
+    UNCUTTABLE_FIELD_NUMBER: _builtins.int
     vocab_size: _builtins.int
     """Every token id is below this."""
     image_pad_id: _builtins.int
@@ -112,15 +116,34 @@ class PromptFormat(_message.Message):
     """Patches per row, along each side of the grid."""
     timestamps_in_prompt: _builtins.bool
     """True: each frame group is written as timestamp tokens, `group_start_ids`, its pads, then
-    `group_end_ids`. False: a video is a single run of pads.
+    `group_end_ids`. False: a video is a single run of pads, unless there is a `frame_label`.
+    """
+    audio_pad_id: _builtins.int
+    """The token that stands for one row of audio. Feature "audio"."""
+    frame_label: _builtins.str
+    """In place of `timestamps_in_prompt`: each frame group has its markers and its own run, and a
+    label, such as its number or time, "before" or "after" those, or "none". Empty: as
+    `timestamps_in_prompt` says. Feature "frame_labels".
     """
     @_builtins.property
     def group_start_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The markers before a frame group's pads. Empty unless `timestamps_in_prompt`."""
+        """The markers before a frame group's pads. Empty where a video is a single run."""
 
     @_builtins.property
     def group_end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The markers after a frame group's pads. Empty unless `timestamps_in_prompt`."""
+        """The markers after a frame group's pads. Empty where a video is a single run."""
+
+    @_builtins.property
+    def modalities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the model takes, of "image", "video" and "audio". Empty: the first two.
+        The pad id of any other modality means nothing.
+        """
+
+    @_builtins.property
+    def uncuttable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The modalities within whose runs the model attends both ways. No chunk or prefix hit may end
+        inside such a run. Empty: a prompt can be cut anywhere. Feature "uncuttable_runs".
+        """
 
     def __init__(
         self,
@@ -132,10 +155,14 @@ class PromptFormat(_message.Message):
         timestamps_in_prompt: _builtins.bool = ...,
         group_start_ids: _abc.Iterable[_builtins.int] | None = ...,
         group_end_ids: _abc.Iterable[_builtins.int] | None = ...,
+        modalities: _abc.Iterable[_builtins.str] | None = ...,
+        audio_pad_id: _builtins.int = ...,
+        frame_label: _builtins.str = ...,
+        uncuttable: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_end_ids", b"group_end_ids", "group_start_ids", b"group_start_ids", "image_pad_id", b"image_pad_id", "spatial_merge_size", b"spatial_merge_size", "timestamps_in_prompt", b"timestamps_in_prompt", "video_pad_id", b"video_pad_id", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_pad_id", b"audio_pad_id", "frame_label", b"frame_label", "group_end_ids", b"group_end_ids", "group_start_ids", b"group_start_ids", "image_pad_id", b"image_pad_id", "modalities", b"modalities", "spatial_merge_size", b"spatial_merge_size", "timestamps_in_prompt", b"timestamps_in_prompt", "uncuttable", b"uncuttable", "video_pad_id", b"video_pad_id", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

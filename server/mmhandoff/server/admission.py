@@ -16,9 +16,10 @@ from mmhandoff.core.errors import (
     OverloadedError,
     UnavailableError,
 )
-from mmhandoff.core.handoff import FEATURES, MAJOR, MINOR
+from mmhandoff.core.handoff import MAJOR, MINOR
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import ModelIdentity
+from mmhandoff.core.shapes import FEATURES
 from mmhandoff.server.settings import ServiceSettings
 from mmhandoff.v1 import info_pb2, model_pb2
 

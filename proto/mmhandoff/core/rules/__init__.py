@@ -46,9 +46,12 @@ def _same_model(given: _Given) -> Iterable[Violation]:
     return header.same_model(given.handoff.model, given.receiver, given.compatible_digests)
 
 
-_VERSION = ("version.*",)  # another version may have other rules
+_VERSION = ("version.*_unsupported",)  # another version may have other rules
 _BOUNDED = (*_VERSION, "limit.prompt_tokens", "limit.items", "limit.runs", "limit.extension_bytes")
-_FORMAT = (*_BOUNDED, "model.scheme_unsupported", "model.format.spatial_merge_size")
+_FORMAT = (
+    *(*_BOUNDED, "model.scheme_unsupported", "model.label_unsupported"),
+    "model.format.spatial_merge_size",
+)
 _GRIDS = (*_FORMAT, "item.modality_unsupported", "item.grid_invalid", "retention.*")
 _ROWS = (*_GRIDS, "model.dtype_unsupported", "model.hidden_size", "runs.empty")
 _GROUPS = (*_GRIDS, "model.format.group_*", "runs.empty", "groups.count_*", "groups.rows_*")
@@ -65,6 +68,7 @@ RULES = (
     Rule(2, "sizes", _VERSION, lambda g: sizes.counts(g.handoff, g.limits)),
     Rule(3, "the receiver's model", (), _same_model),
     Rule(4, "token ids", _VOCABULARY, lambda g: header.prompt(g.handoff, g.ids)),
+    Rule(4, "features", _BOUNDED, lambda g: header.features(g.handoff)),
     Rule(5, "the shape of positions", _SCHEME, lambda g: mrope.shape(g.handoff)),
     Rule(5, "grids", _FORMAT, lambda g: items.description(g.handoff)),
     Rule(5, "runs", _BOUNDED, lambda g: runs.placement(g.handoff, g.ids)),

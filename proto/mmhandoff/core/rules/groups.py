@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from mmhandoff.core import shapes
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import Handoff, Item, Span
 from mmhandoff.core.model import ModelIdentity, PromptFormat
@@ -16,11 +17,15 @@ from mmhandoff.core.model import ModelIdentity, PromptFormat
 def table(handoff: Handoff) -> Iterator[Violation]:
     for index, item in enumerate(handoff.items):
         at = f"items[{index}].groups"
-        expected = item.grid.t if item.modality == "video" else 0
-        if len(item.groups) != expected:
+        count, is_video = len(item.groups), item.modality == "video"
+        if is_video and item.gridless_rows:
+            is_right, expected = count and not item.gridless_rows % count, "equal"
+        else:
+            is_right, expected = count == item.grid.t * is_video, str(item.grid.t * is_video)
+        if not is_right:
             message = (
-                f"{at} has {len(item.groups)} entries but this {item.modality} with grid "
-                f"{item.grid} has {expected} frame groups"
+                f"{at} has {count} entries but this {item.modality} with {shapes.size_of(item)} "
+                f"has {expected} frame groups"
             )
             yield Violation("groups.count_mismatch", message, at)
         elif item.groups:
@@ -30,7 +35,7 @@ def table(handoff: Handoff) -> Iterator[Violation]:
 
 
 def _rows(item: Item, prompt_format: PromptFormat, at: str) -> Iterator[Violation]:
-    cells = item.grid.cells_per_step(prompt_format.spatial_merge_size)
+    cells = shapes.num_cells(item, prompt_format) // len(item.groups)
     kept = [cells] * len(item.groups)
     if item.retention_mask is not None:
         bits = np.unpackbits(np.frombuffer(item.retention_mask, np.uint8), bitorder="little")
@@ -64,7 +69,7 @@ def _timestamps(item: Item, at: str) -> Iterator[Violation]:
 
 
 def _time_offsets(item: Item, model: ModelIdentity, at: str) -> Iterator[Violation]:
-    has_time_axis = model.position_scheme == "mrope" and not model.format.timestamps_in_prompt
+    has_time_axis = model.position_scheme == "mrope" and not shapes.label_side(model.format)
     previous = 0
     for number, group in enumerate(item.groups):
         may_rise = has_time_axis and number > 0
@@ -82,8 +87,8 @@ def in_prompt(handoff: Handoff, ids: NDArray[np.int64]) -> Iterator[Violation]:
     prompt_format, cursor = handoff.model.format, 0
     for index, item in enumerate(handoff.items):
         at = f"items[{index}]"
-        framed = bool(item.groups) and prompt_format.timestamps_in_prompt
-        tiled = not item.groups and handoff.model.position_scheme == "plain"
+        framed = bool(item.groups) and shapes.label_side(prompt_format)
+        tiled = item.modality == "image" and handoff.model.position_scheme == "plain"
         if item.runs[0].offset < cursor:
             message = f"{at} begins at {item.runs[0].offset}, inside a video that ends at {cursor}"
             yield Violation("runs.unordered", message, f"{at}.runs[0]")
@@ -96,9 +101,8 @@ def in_prompt(handoff: Handoff, ids: NDArray[np.int64]) -> Iterator[Violation]:
             message = f"{at} has {len(item.runs)} runs but this model writes it as one"
             yield Violation("runs.shape_mismatch", message, f"{at}.runs")
         cursor = item.runs[-1].stop
-        if framed and (last := item.groups[-1]).timestamp_tokens:
-            markers = prompt_format.group_start_ids + prompt_format.group_end_ids
-            cursor = last.timestamp_tokens.stop + last.rows.length + len(markers)
+        if framed and (last := shapes.frame_of(item.groups[-1], prompt_format)):
+            cursor = last.whole.stop
 
 
 def _framed_video(
@@ -106,23 +110,28 @@ def _framed_video(
 ) -> Iterator[Violation]:
     start_ids, end_ids = prompt_format.group_start_ids, prompt_format.group_end_ids
     not_text = {*start_ids, *end_ids, *prompt_format.pad_ids.values()}
-    runs = iter(item.runs)
+    runs, has_label = iter(item.runs), prompt_format.frame_label != "none"
+    needed = "text" if has_label else "an empty span"
+    purpose = "label" if prompt_format.frame_label else "timestamp"
     for number, group in enumerate(item.groups):
         field, text = f"{at}.groups[{number}]", group.timestamp_tokens
+        frame = shapes.frame_of(group, prompt_format)
         if (
             text is None
-            or not cursor <= text.offset < text.stop <= len(ids)
+            or frame is None
+            or not cursor <= frame.whole.offset <= text.offset <= text.stop <= len(ids)
+            or bool(text.length) != has_label
             or not not_text.isdisjoint(ids[text.offset : text.stop].tolist())
         ):
             yield Violation(
                 "timestamps.tokens_missing",
-                f"{field} needs text at or after index {cursor} for its timestamp, but names "
+                f"{field} needs {needed} at or after index {cursor} for its {purpose}, but names "
                 f"{text or 'none'}; was the prompt rebuilt after encoding?",
                 f"{field}.timestamp_tokens",
             )
             return
-        pads = Span(text.stop + len(start_ids), group.rows.length)
-        for offset, markers in ((text.stop, start_ids), (pads.stop, end_ids)):
+        pads = frame.pads
+        for offset, markers in ((pads.offset - len(start_ids), start_ids), (pads.stop, end_ids)):
             if (found := ids[offset : offset + len(markers)].tolist()) != list(markers):
                 message = f"{field} needs markers {list(markers)} at index {offset}, not {found}"
                 yield Violation("markers.missing", message, f"token_ids[{offset}]")
@@ -131,4 +140,4 @@ def _framed_video(
             message = f"{field} has its pads at {pads} but the item's next run is {run}"
             yield Violation("runs.shape_mismatch", message, f"{at}.runs")
             return
-        cursor = pads.stop + len(end_ids)
+        cursor = frame.whole.stop

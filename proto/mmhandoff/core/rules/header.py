@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from operator import attrgetter
 
+from mmhandoff.core import shapes
 from mmhandoff.core.errors import Violation
-from mmhandoff.core.handoff import FEATURES, MAJOR, Handoff, Version
-from mmhandoff.core.model import NORMAL_FORMS, POSITION_SCHEMES, ModelIdentity
+from mmhandoff.core.handoff import MAJOR, Handoff, Version
+from mmhandoff.core.model import FRAME_LABELS, NORMAL_FORMS, POSITION_SCHEMES, ModelIdentity
 from mmhandoff.core.tensor import ROW_DTYPES, Array
 
 _REQUIRED_FACTS = (
@@ -28,9 +29,17 @@ def version(version: Version) -> Iterator[Violation]:
             f"the handoff is of major version {version.major}, but this release reads {MAJOR}",
             "version.major",
         )
-    if unknown := [name for name in version.required_features if name not in FEATURES]:
+    if unknown := [name for name in version.required_features if name not in shapes.FEATURES]:
         message = f"the handoff requires {', '.join(map(repr, unknown))}, which this release lacks"
         yield Violation("version.feature_unsupported", message, "version.required_features")
+
+
+def features(handoff: Handoff) -> Iterator[Violation]:
+    """Unnamed, one would get past an older receiver. A mask has `retention.unsupported` for that."""
+    named = (*handoff.version.required_features, shapes.PLAIN_PRUNING)
+    if missing := [name for name in shapes.features_used(handoff) if name not in named]:
+        message = f"the handoff uses {', '.join(map(repr, missing))}, which it does not require"
+        yield Violation("version.feature_missing", message, "version.required_features")
 
 
 def identity(model: ModelIdentity) -> Iterator[Violation]:
@@ -46,8 +55,16 @@ def identity(model: ModelIdentity) -> Iterator[Violation]:
             f"dtype {model.dtype!r} is not one of {', '.join(ROW_DTYPES)}",
             "model.dtype",
         )
+    label = model.format.frame_label
+    if label and (label not in FRAME_LABELS or model.format.timestamps_in_prompt):
+        yield Violation(
+            "model.label_unsupported",
+            f"frame label {label!r} is not one of {', '.join(FRAME_LABELS)}, or stands beside "
+            "timestamps_in_prompt",
+            "model.format.frame_label",
+        )
     required: tuple[str, ...] = _REQUIRED_FACTS
-    if model.format.timestamps_in_prompt:
+    if shapes.label_side(model.format):
         required += ("format.group_start_ids", "format.group_end_ids")
     for path in required:
         if not attrgetter(path)(model):
@@ -67,10 +84,10 @@ def same_model(
                 yield _mismatch(path, getattr(theirs, path), getattr(ours, path))
     if theirs == ours:
         return
-    expected = ours.facts()
-    for path, found in theirs.facts().items():
-        if found != expected[path] and not _is_accepted(path, theirs, ours, compatible_digests):
-            yield _mismatch(path, found, expected[path])
+    for path in theirs.facts() | ours.facts():
+        found, expected = map(attrgetter(path), (theirs, ours))
+        if found != expected and not _is_accepted(path, theirs, ours, compatible_digests):
+            yield _mismatch(path, found, expected)
 
 
 def _is_accepted(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from mmhandoff.core import shapes
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import Handoff, Item
 from mmhandoff.core.limits import Limits
@@ -15,10 +16,11 @@ from mmhandoff.core.tensor import TensorHandle
 
 def description(handoff: Handoff) -> Iterator[Violation]:
     for index, item in enumerate(handoff.items):
-        yield from _description(item, handoff.model, f"items[{index}]")
+        yield from _description(item, handoff, f"items[{index}]")
 
 
-def _description(item: Item, model: ModelIdentity, at: str) -> Iterator[Violation]:
+def _description(item: Item, handoff: Handoff, at: str) -> Iterator[Violation]:
+    model = handoff.model
     if item.modality not in model.format.pad_ids:
         known = " or ".join(model.format.pad_ids)
         message = f"{at} has modality {item.modality!r}, which is not {known}"
@@ -31,31 +33,43 @@ def _description(item: Item, model: ModelIdentity, at: str) -> Iterator[Violatio
         message = f"{at} has {seconds} seconds per step, which is not positive and finite"
         yield Violation("item.step_invalid", message, f"{at}.seconds_per_step")
 
-    grid, merge = item.grid, model.format.spatial_merge_size
-    if min(grid.t, grid.h, grid.w) < 1 or grid.h % merge or grid.w % merge:
-        message = f"{at} has grid {grid}, but sides are positive multiples of {merge}"
-        yield Violation("item.grid_invalid", message, f"{at}.grid")
-    elif item.modality == "image" and model.position_scheme == "mrope" and grid.t != 1:
-        message = f"{at} has grid {grid}, but under mRoPE an image has one step"
+    if problem := _grid_problem(item, model):
+        message = f"{at} has {shapes.size_of(item)}, but {problem}"
         yield Violation("item.grid_invalid", message, f"{at}.grid")
     elif item.retention_mask is not None:
-        yield from _retention(item, item.retention_mask, model, f"{at}.retention_mask")
+        yield from _retention(item, item.retention_mask, handoff, f"{at}.retention_mask")
 
 
-def _retention(item: Item, mask: bytes, model: ModelIdentity, field: str) -> Iterator[Violation]:
-    cells = item.grid.t * item.grid.cells_per_step(model.format.spatial_merge_size)
-    if item.modality != "video" or model.position_scheme != "mrope":
+def _grid_problem(item: Item, model: ModelIdentity) -> str | None:
+    grid, merge = item.grid, model.format.spatial_merge_size
+    if item.gridless_rows:
+        if item.gridless_rows < 0 or grid != shapes.NO_GRID:
+            return f"they are a positive count in place of a grid, and it has {grid}"
+        return None if model.position_scheme == "plain" else "mRoPE positions come from a grid"
+    if item.modality == "audio":
+        return "audio has gridless rows"
+    if min(grid.t, grid.h, grid.w) < 1 or grid.h % merge or grid.w % merge:
+        return f"sides are positive multiples of {merge}"
+    if item.modality == "image" and model.position_scheme == "mrope" and grid.t != 1:
+        return "under mRoPE an image has one step"
+    return None
+
+
+def _retention(item: Item, mask: bytes, handoff: Handoff, field: str) -> Iterator[Violation]:
+    cells, scheme = shapes.num_cells(item, handoff.model.format), handoff.model.position_scheme
+    may_prune = scheme == "mrope" or shapes.PLAIN_PRUNING in handoff.version.required_features
+    if item.modality != "video" or not may_prune:
         yield Violation(
             "retention.unsupported",
-            f"only a video under mRoPE can be pruned, not this {item.modality} under "
-            f"{model.position_scheme} positions",
+            f"only a video can be pruned, under mRoPE or with the feature {shapes.PLAIN_PRUNING!r}"
+            f", not this {item.modality} under {scheme} positions",
             field,
         )
     elif len(mask) != (cells + 7) // 8 or mask[-1] >> ((cells - 1) % 8 + 1):
         yield Violation(
             "retention.size_mismatch",
-            f"{field} has {len(mask)} bytes, or bits set past its end, but grid {item.grid} has "
-            f"{cells} cells",
+            f"{field} has {len(mask)} bytes, or bits set past its end, but an item with "
+            f"{shapes.size_of(item)} has {cells} cells",
             field,
         )
 
@@ -64,8 +78,8 @@ def rows(handoff: Handoff, limits: Limits) -> Iterator[Violation]:
     for index, item in enumerate(handoff.items):
         at = f"items[{index}]"
         if item.retention_mask is None:
-            cells = item.grid.t * item.grid.cells_per_step(handoff.model.format.spatial_merge_size)
-            basis = f"grid {item.grid} has"
+            cells = shapes.num_cells(item, handoff.model.format)
+            basis = f"{shapes.size_of(item)} {'count as' if item.gridless_rows else 'has'}"
         else:
             cells, basis = int.from_bytes(item.retention_mask, "little").bit_count(), "mask keeps"
         if cells != item.num_pads:
