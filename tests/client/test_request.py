@@ -23,6 +23,10 @@ INDEXED = {"media_io_kwargs": {"video": {"frames_indices": [0, 300]}}}
 FOR_LISTS = "request.unsupported", "lists of frames"
 
 
+def input_audio(**inner):
+    return {"type": "input_audio", "input_audio": inner}
+
+
 def test_content_may_be_a_string_or_parts():
     as_string = {"messages": [{"role": "user", "content": "hello", "name": "me"}]}
     assert read_chat(as_string).chat.messages[0].text == "hello"
@@ -55,10 +59,34 @@ def test_every_spelling_of_a_source_gives_its_bytes(tmp_path, spell):
 
 def test_parts_are_read_as_transformers_writes_them(tmp_path):
     (path := tmp_path / "file").write_bytes(DATA)
-    for kind in ("image", "video"):
+    for kind in ("image", "video", "audio"):
         expected = read_chat(ask({"type": kind, kind: DATA}))
         for source in ({"url": path.as_uri()}, {"path": str(path)}, {"base64": BASE64}):
             assert read_chat(ask({"type": kind} | source)) == expected
+
+
+def test_audio_is_read_as_openai_and_vllm_write_it(tmp_path):
+    (path := tmp_path / "file").write_bytes(DATA)
+    expected = read_chat(ask({"type": "audio", "audio": DATA}))
+    assert expected.uploads == [DATA]
+    assert expected.chat.messages[0].parts[0].audio.upload_bytes == 256
+    url = f"data:audio/wav;base64,{BASE64}"
+    for part in (
+        input_audio(data=BASE64, format="mp3"),
+        input_audio(data=url),
+        {"type": "audio_url", "audio_url": {"url": url}},
+        {"type": "audio_url", "audio_url": str(path)},
+        {"type": "audio", "audio": path},
+    ):
+        assert read_chat(ask(part)) == expected
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "input_audio"}, input_audio(data="", format="wav"), {"type": "audio_url"}]
+)
+def test_a_uuid_may_stand_for_audio(part):
+    upload = read_chat(ask(part | {"uuid": "a"}))
+    assert (upload.uploads, upload.chat.required_features) == ([], ["uuid", "audio"])
 
 
 def test_a_video_file_that_is_labelled_as_jpegs_is_still_a_file():
@@ -74,6 +102,7 @@ def test_a_chat_requires_only_the_features_that_it_uses():
     assert required(file, {"type": "image", "url": "data:,x"}, **rate) == []
     assert required(file | {"fps": 1}) == ["part_options"]
     assert required(TWO_FRAMES, **rate) == ["frame_list"]
+    assert required(file, input_audio(data=BASE64)) == ["audio"]
 
 
 def test_a_web_address_is_left_for_the_encoder():
@@ -93,7 +122,15 @@ def test_a_web_address_is_left_for_the_encoder():
         ({"messages": [{"content": "x", "images": ["a.png"]}]}, "request.unsupported", "'images'"),
         (ask({"type": "text", "text": "x", "image": "a"}), "request.unsupported", "'image'"),
         (ask("x", best_of=2), "request.unsupported", "'best_of'"),
-        (ask({"type": "input_audio"}), "request.unsupported", "input_audio"),
+        (ask({"type": "file"}), "request.unsupported", "'file'"),
+        (ask({"type": ["audio"]}), "request.unsupported", "['audio']"),
+        (ask({"type": "input_audio"}), "request.invalid", "input_audio is missing"),
+        (ask(input_audio(format="wav")), "request.invalid", "input_audio.data is missing"),
+        (ask(input_audio(data="AAAA", rate=8000)), "request.unsupported", "'rate'"),
+        (ask(input_audio(data="./speech.wav")), "media.bad_url", "base64"),
+        (ask({"type": "input_audio", "input_audio": "a.wav"}), "request.invalid", "an object"),
+        (ask({"type": "audio", "audio": np.zeros(8)}), "request.invalid", "to a WAV file"),
+        (ask({"type": "audio", "audio": b"x", "fps": 1}), "request.unsupported", "'fps'"),
         (ask({"type": "image", "image": b"x", "fps": 1}), "request.unsupported", "'fps'"),
         (ask({"type": "video", "video": b"x", "video_end": 1}), "request.unsupported", "video_end"),
         (ask({"type": "video", "video": b"x", "sample_fps": 1}), "request.unsupported", "a list"),

@@ -1,7 +1,7 @@
 """Decodes a file with little memory to spare, and prints the outcome and the MiB that it took.
 
 Usage: python -m tests.media.capped PATH SPARE_MIB NUM_FRAMES LIMITS_JSON. 0 frames is an image,
-and a negative number streams that many and keeps none.
+a negative number streams that many and keeps none, and "audio" decodes a sound.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mmhandoff.core.errors import MMHandoffError
 from mmhandoff.core.limits import Limits
-from mmhandoff.media import decode_image, decode_video
+from mmhandoff.media import decode_audio, decode_image, decode_video
 from tests.media.clips import plan
 
 
@@ -25,13 +25,15 @@ def main(path, spare_mib, num_frames, limits):
     cap = (status_kib("VmData") << 10) + (int(spare_mib) << 20)
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     before = status_kib("VmRSS")
-    count = int(num_frames)
+    count = 0 if num_frames == "audio" else int(num_frames)
 
     def spread(info):
         return [n * info.num_frames // abs(count) for n in range(abs(count))]
 
     try:
-        if count > 0:
+        if num_frames == "audio":
+            decode_audio(data, 16000, limits)
+        elif count > 0:
             decode_video(data, spread, limits)
         elif count:
             for _ in plan(data, spread).frames():

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -13,7 +14,7 @@ FORMATS = {
     "flac": ("flac", "flac", "s16"),
     "vorbis": ("ogg", "vorbis", "fltp"),
     "opus": ("ogg", "libopus", "flt"),
-    "m4a": ("ipod", "aac", "fltp"),
+    "m4a": ("mp4", "aac", "fltp"),
     "alac": ("ipod", "alac", "s16p"),
     "aac": ("adts", "aac", "fltp"),
     "webm": ("webm", "libopus", "flt"),
@@ -64,3 +65,35 @@ def wav(samples, rate=16000, channels=1, bits=16, *, is_float=False, stated=None
     size = len(samples) if stated is None else stated
     head = struct.pack("<4sI8sI", b"RIFF", min(36 + size + len(after), 2**32 - 1), b"WAVEfmt ", 16)
     return head + form + struct.pack("<4sI", b"data", size) + samples + after
+
+
+def id3(payload):
+    """An ID3v2 tag with one frame, as if of cover art."""
+    frame = b"APIC" + struct.pack(">IH", len(payload), 0) + payload
+    return b"ID3\3\0\0" + bytes(len(frame) >> shift & 0x7F for shift in (21, 14, 7, 0)) + frame
+
+
+def ape(payload):
+    """An APEv2 tag that has a footer and no header."""
+    return payload + struct.pack("<8sIIII8x", b"APETAGEX", 2000, len(payload) + 32, 1, 0)
+
+
+def flac_stating(data, num_samples):
+    """The same file with another length in its header. 0 is what a pipe leaves."""
+    return data[:22] + struct.pack(">I", num_samples) + data[26:]
+
+
+def silent_flac(num_frames, *, in_one_packet=False):
+    """Eight channels, so that each frame of some 40 bytes is 2 MiB as decoded."""
+    file = _Pipe()
+    with av.open(file, "w", "matroska") as output:
+        stream = output.add_stream("flac", 48000, {"frame_size": "65535"}, layout="7.1")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 8 * 65535), np.int16), "s16", "7.1")
+        frame.sample_rate, frame.pts = 48000, 0
+        one = bytes((stream.encode(frame) + stream.encode())[0])
+        for number, data in enumerate([one * num_frames] if in_one_packet else [one] * num_frames):
+            packet = av.Packet(data)
+            packet.stream, packet.time_base = stream, Fraction(1, 48000)
+            packet.pts = packet.dts = number * 65535
+            output.mux(packet)
+    return file.getvalue()

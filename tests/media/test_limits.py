@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from mmhandoff.core.errors import LimitExceededError
-from tests.media import clips, stills
+from tests.media import clips, sounds, stills
 
 HUGE = (8192, 4352)  # 51 MiB as decoded
 SMALL_CAP = {"max_image_pixels": 1 << 20}
@@ -192,3 +192,28 @@ def test_streamed_frames_take_no_more_than_the_plan_says(codec, pix_fmt, options
     assert outcome == "decoded"
     assert spent_mib <= clips.plan(data).decoder_bytes / 2**20
     assert spent_mib < 60 * 960 * 540 * 3 / 2**20 * 0.75  # less than keeping them would take
+
+
+@pytest.mark.parametrize(
+    ("make", "rule"),
+    [
+        (lambda: sounds.silent_flac(2000), "limit.audio_seconds"),  # 4 GB as decoded
+        (lambda: sounds.silent_flac(2000, in_one_packet=True), "media.damaged"),
+        (lambda: sounds.wav(bytes(1 << 20), rate=2**31 - 1), "media.unsupported"),
+        (lambda: sounds.wav(bytes(60), rate=1), "media.unsupported"),
+        (lambda: sounds.wav(bytes(1 << 20), channels=500), "media.unsupported"),
+    ],
+    ids=["no length", "one packet", "fast", "slow", "channels"],
+)
+def test_audio_is_refused_before_it_takes_the_memory(capped, make, rule):
+    outcome, mib = capped(make(), "audio", max_audio_seconds=60)
+    assert outcome == rule
+    assert mib < 48
+
+
+def test_audio_takes_little_more_memory_than_its_samples(capped):
+    data = sounds.wav(bytes(600 * 48000 * 2), rate=48000, channels=2, bits=8)  # 37 MiB of samples
+    outcome, mib = capped(data, "audio")
+    assert outcome == "decoded"
+    assert mib < 64
+    assert capped(data, "audio", spare_mib=24)[0] == "media.out_of_memory"

@@ -19,8 +19,7 @@ from mmhandoff.media.audio_track import SLACK_SECONDS, AudioTrack, open_audio
 _MIN_RATE, _MAX_RATE = 1_000, 768_000
 _MAX_CHANNELS = 64
 # Close to soxr's "HQ", which transformers and librosa use. FFmpeg's default lets aliases through.
-_FILTER_TAPS = 192
-_FILTER = {"filter_size": str(_FILTER_TAPS), "cutoff": "0.957", "kaiser_beta": "12"}
+_FILTER_TAPS, _KAISER_BETA, _CUTOFF = 192, 12, 0.957
 
 
 def audio_seconds(data: bytes | bytearray, limits: Limits) -> float | None:
@@ -86,7 +85,13 @@ def _mono(frames: Iterable[AudioFrame]) -> Iterator[Array]:
 
 
 def _resampled(blocks: Iterable[Array], source_rate: int, rate: int) -> Iterator[Array]:
-    resampler = AudioResampler("flt", "mono", rate, options=_FILTER, threads=1)
+    cutoff = _CUTOFF * min(1, source_rate / rate)  # FFmpeg takes it as a share of the new rate
+    options = {
+        "filter_size": f"{_FILTER_TAPS}",
+        "kaiser_beta": f"{_KAISER_BETA}",
+        "cutoff": f"{cutoff}",
+    }
+    resampler = AudioResampler("flt", "mono", rate, options=options, threads=1)
     num_read = num_given = 0
 
     def through(block: Array) -> Iterator[Array]:

@@ -99,6 +99,8 @@ class AudioTrack:
                 is_late = self._format == "flac" and 0 < reached < (frame.time or 0) - 1e-4
                 if has_failed or is_late:
                     raise damaged(f"after {decoded:.2f} s")
+                if self._codec == "mp3":  # where the rate changes, a frame has the one before
+                    frame.sample_rate = decoder.sample_rate
                 yield frame
                 decoded += (seconds := frame.samples / frame.sample_rate)
                 reached = max(reached, decoded, (frame.time or 0) + seconds)  # it may have gaps
