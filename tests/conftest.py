@@ -30,7 +30,7 @@ def tiny(tmp_path_factory):
 
     from mmhandoff.adapters.transformers.encoder import TransformersEncoder
     from mmhandoff.adapters.transformers.engine import TransformersEngine
-    from tests.support import tiny_models
+    from tests.support import checkpoints, tiny_models
     from tests.support.oracle import Oracle
 
     torch.set_num_threads(1)
@@ -38,7 +38,10 @@ def tiny(tmp_path_factory):
     class Tiny:
         def __init__(self, family, template=None, dtype="bfloat16"):
             folder = tmp_path_factory.mktemp(family)
-            self.folder = tiny_models.build(folder, family, template=template, dtype=dtype)
+            if family in tiny_models.FAMILIES:
+                self.folder = tiny_models.build(folder, family, template=template, dtype=dtype)
+            else:
+                self.folder = checkpoints.build(folder, family)
             self.oracle = Oracle(self.folder)
             self.encoder = self.new_encoder()
             self.engine = self.new_engine()

@@ -59,13 +59,13 @@ class Case:
         cache = language.new_cache()
         for start, stop in pairwise([0, *cuts, length]):
             window = spoil(self.checked.window(start, stop))
-            hidden = language.prefill(cache, window, language.place(window, self.rows))
+            logits = language.prefill(cache, window, language.place(window, self.rows))
         steps = []
         for index in range(length, length + len(self.expected.token_ids)):
-            logprob, token = language.logits(hidden).log_softmax(-1).max(-1)
+            logprob, token = logits.log_softmax(-1).max(-1)
             steps.append((int(token), float(logprob)))
             positions = self.checked.decode_positions(index, index + 1)
-            hidden = language.decode(cache, int(token), positions)
+            logits = language.decode(cache, int(token), positions)
         return steps
 
 

@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 from transformers import AutoProcessor
 
 from mmhandoff.adapters.interface import Expansion, TemplateInputs, Turn
-from mmhandoff.adapters.models.families import family_of
 from mmhandoff.adapters.models.prompt import PromptWriter
 from mmhandoff.core import Grid
 from mmhandoff.core.errors import LimitExceededError
@@ -28,12 +27,14 @@ UNITS = {
 
 
 @pytest.fixture(scope="module")
-def processor(tiny):
-    return AutoProcessor.from_pretrained(tiny("qwen3_vl").folder)
+def processor(qwen):
+    loaded = AutoProcessor.from_pretrained(qwen.folder)
+    loaded.prompt_format = qwen.encoder.model.format
+    return loaded
 
 
 def writer_of(processor, max_tokens=1 << 30):
-    return PromptWriter(processor, family_of("qwen3_vl"), max_tokens)
+    return PromptWriter(processor, processor.prompt_format, max_tokens)
 
 
 def write(writer, *parts):

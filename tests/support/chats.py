@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.media import clips
+from tests.media import clips, sounds
 
 
 def image(source):
@@ -15,6 +15,10 @@ def image(source):
 
 def video(source):
     return {"type": "video_url", "video_url": {"url": str(source)}}
+
+
+def audio(source):
+    return {"type": "audio_url", "audio_url": {"url": str(source)}}
 
 
 def turn(role, *parts):
@@ -49,6 +53,14 @@ class Files:
                 return blocks.repeat(8, axis=0).repeat(8, axis=1)
 
             path.write_bytes(clips.encode(count=count, rate=rate, size=(width, height), draw=draw))
+        return path
+
+    def sound(self, seed=0, seconds=1.0):
+        """A 16-bit WAV at 16 kHz."""
+        path = self.folder / f"sound-{seed}-{seconds}.wav"
+        if not path.exists():
+            samples = sounds.sweeps(seconds, 16000, seed + 1)[:, seed]
+            path.write_bytes(sounds.wav((samples * 32768).astype("<i2")))
         return path
 
     def mixed(self, **fields):

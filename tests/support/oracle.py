@@ -2,6 +2,7 @@
 
 import copy
 import json
+import wave
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,7 @@ def differences(answer, expected):
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
         self.processor = hf.AutoProcessor.from_pretrained(folder)
-        self.model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).eval()
+        self.model = hf.AutoModelForMultimodalLM.from_pretrained(folder, dtype=dtype).eval()
         # A request's answer takes the checkpoint's end tokens, and none of its sampling defaults.
         stated = self.model.generation_config.eos_token_id
         self.end = self.processor.tokenizer.eos_token_id
@@ -49,12 +50,13 @@ class Oracle:
         self.model.generation_config = hf.GenerationConfig(eos_token_id=self.ends)
 
     def inputs(self, request):
-        messages, images, videos = self._split(request)
+        messages, images, videos, sounds = self._split(request)
         options = dict(request.get("mm_processor_kwargs", {}))
         if videos:
             if "num_frames" in options and "smolvlm" not in self.model.config.model_type:
                 options.setdefault("fps", None)
-            options["do_sample_frames"] = True
+            if options or "smolvlm" in self.model.config.model_type:
+                options["do_sample_frames"] = True
             options["videos"], options["video_metadata"] = map(list, zip(*videos, strict=True))
         continues = request.get("continue_final_message", False)
         text = self.processor.apply_chat_template(
@@ -64,7 +66,13 @@ class Oracle:
             continue_final_message=continues,
             **request.get("chat_template_kwargs", {}),
         )
-        return self.processor(text=text, images=images or None, return_tensors="pt", **options)
+        # As `apply_chat_template` calls it.
+        options |= ({"images": [images]} if images else {}) | ({"audio": sounds} if sounds else {})
+        if (start := self.processor.tokenizer.bos_token) and text.startswith(start):
+            options["add_special_tokens"] = False
+        inputs = self.processor(text=text, return_tensors="pt", **options)
+        inputs.pop("video_metadata", None)
+        return inputs.to(self.model.dtype)
 
     def answer(self, request):
         if request.get("video_pruning_rate"):
@@ -79,7 +87,7 @@ class Oracle:
             sampling = {"do_sample": True, "temperature": request["temperature"]}
             sampling |= {"top_k": request.get("top_k", 0), "top_p": request.get("top_p", 1.0)}
         positions, delta = self._rope(inputs)
-        self.model.model.rope_deltas = None
+        self.model.base_model.rope_deltas = None
         output = self.model.generate(
             **inputs,
             **sampling,
@@ -105,7 +113,7 @@ class Oracle:
         return self.generate(inputs, request)
 
     def _rope(self, inputs):
-        if not hasattr(self.model.model, "get_rope_index"):
+        if not hasattr(self.model.base_model, "get_rope_index"):
             return None, None
         given = {name: value for name, value in inputs.items() if "pixel" not in name}
         positions, delta = self.model.model.get_rope_index(**given)
@@ -164,7 +172,7 @@ class Oracle:
 
     @staticmethod
     def _split(request):
-        messages, images, videos = [], [], []
+        messages, images, videos, sounds = [], [], [], []
         for message in request["messages"]:
             message = copy.deepcopy(message)
             for call in message.get("tool_calls") or ():  # templates take objects
@@ -179,9 +187,13 @@ class Oracle:
                     images.append(Image.open(part["image_url"]["url"]).convert("RGB"))
                 elif part["type"] == "video_url":
                     videos.append(load_video(part["video_url"]["url"], backend="pyav"))
+                elif part["type"] == "audio_url":
+                    with wave.open(part["audio_url"]["url"]) as file:
+                        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+                    sounds.append(samples.astype(np.float32) / 32768)
                 kept.append(part if part["type"] == "text" else {"type": part["type"][:5]})
             messages.append(message | {"content": kept})
-        return messages, images, videos
+        return messages, images, videos, sounds
 
 
 def evs(rows, num_groups, rate):

@@ -87,17 +87,17 @@ class SharesADeepstackBuffer(TransformersEngine):
         def with_the_buffer(cache, window, inputs):
             follows_a_hit, cache.has_run = window.start and not hasattr(cache, "has_run"), True
             if window.placements:
-                self.buffer = inputs.deepstack
+                self.buffer = inputs[1:]
             if window.placements or not follows_a_hit:
                 return prefill(cache, window, inputs)
             size = len(window.token_ids)
             return language._forward(
                 cache,
-                inputs.embeddings,
+                window.token_ids,
                 window.positions,
                 visual_pos_masks=torch.ones(1, size, dtype=torch.bool),
                 deepstack_visual_embeds=list(self.read(size)),
-            )[-1]
+            )
 
         language.prefill = with_the_buffer
 

@@ -58,8 +58,7 @@ async def test_read_only_rows_are_placed_as_gather_lays_them_out(qwen, lender):
     finally:
         torch.set_warn_always(False)
     expected = torch.from_numpy(window.gather(rows)[:, window.media_mask])
-    assert torch.equal(inputs.embeddings[window.media_mask], expected[0])
-    assert torch.equal(inputs.deepstack, expected[1:])
+    assert torch.equal(inputs, expected)
 
 
 async def test_rows_that_were_overwritten_reach_neither_the_model_nor_its_cache(qwen, lender):

@@ -63,6 +63,7 @@ class Backend:
     chunk_tokens: int = 512
     prefix_cache_bytes: int = 0
     engine_args: Options = field(default_factory=dict)  # those that are not used must be refused
+    allowed_types: tuple[str, ...] = ()  # model types to serve though they are not listed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +116,10 @@ class Encoder(Protocol):
     context_tokens: int
 
     def options_for(self, options: Options, modalities: Collection[str]) -> Mapping[str, Options]:
-        """Split a request's processor options by modality, refusing those it cannot honour."""
+        """Split a request's processor options by modality, refusing those it cannot honour.
+
+        `modalities` has an entry for each of the request's items.
+        """
 
     def prepare(self, media: Media, options: Options) -> tuple[Expansion, Iterator[Array]]:
         """Decode and process one item. The iterator runs the vision tower, some rows at a time."""
@@ -251,6 +255,13 @@ class PlansItems(Protocol):
 
     def run_tower(self, pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
         """Write each piece's rows to its array, and return those, or views that know their GPU."""
+
+
+@runtime_checkable
+class HoldsPixels(Protocol):
+    """An iterator from `Encoder.prepare` that knows how much memory it keeps until it has run."""
+
+    held_bytes: int
 
 
 @runtime_checkable

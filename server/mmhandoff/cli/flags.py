@@ -23,6 +23,7 @@ HELP = {
     "engine_args": "A JSON object of arguments for the engine, or @FILE that holds one.",
     "device": "auto, cpu, cuda, cuda:1 and so on.",
     "dtype": "auto, float32, float16 or bfloat16. Both services must agree.",
+    "allow_model_type": "Serve this unlisted model type, which `mmhandoff check` has proved.",
     "max_requests": "Requests in progress at once.",
     "max_held_bytes": "Memory for rows.",
     "reserve_seconds": "How long a request waits for that memory.",

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmhandoff.adapters.models.families import FAMILIES
+from mmhandoff.adapters.models.families import FAMILIES, family_of
 from mmhandoff.adapters.models.identity import tokenizer_digest
 from mmhandoff.core import InvalidRequestError
 from mmhandoff.diagnostics.prompt import Prompt, Role, stretches
 
 # A handoff says itself how its media is framed, but a dump cannot.
-_MARKER = re.compile("|".join({family.marker_pattern for family in FAMILIES.values()}))
+_MARKER = re.compile("|".join({family_of(name).marker_pattern for name in FAMILIES}))
 _TIMESTAMP = re.compile(
-    "|".join({f"{each.timestamps.pattern}$" for each in FAMILIES.values() if each.timestamps})
+    "|".join({f"{family_of(name).frames.label}$" for name in ("qwen3_vl", "smolvlm")})
 )
 _MAX_TIMESTAMP_TOKENS = 24
 
@@ -38,7 +38,7 @@ class Vocabulary:
             message = f"cannot read the tokenizer and the pad ids of {model!r}: {error!r}"
             raise InvalidRequestError("model.unloadable", message) from None
         family = FAMILIES.get(str(config.get("model_type")))
-        self._stamps_videos = bool(family and family.timestamps)
+        self._stamps_videos = bool(family and family.frames)
         self._pads = {role: pad for role, pad in pads.items() if pad is not None}
 
     def spell(self, ids: Iterable[int]) -> str:

@@ -37,6 +37,7 @@ def load(settings: ServiceSettings) -> tuple[Any, Path]:
             dtype=settings.dtype,
             limits=settings.limits,
             engine_args=engine_args,
+            allowed_types=settings.allow_model_type,
         )
         if prefill:
             backend = replace(

@@ -21,6 +21,7 @@ class ServiceSettings:
     engine_args: str = "{}"
     device: str = "auto"
     dtype: str = "auto"
+    allow_model_type: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)
     max_requests: int = 64
     max_held_bytes: int = 4 << 30

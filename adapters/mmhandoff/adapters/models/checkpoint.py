@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +14,40 @@ import transformers
 from safetensors import SafetensorError
 
 from mmhandoff.adapters.models import identity, normal_form
-from mmhandoff.adapters.models.families import family_of
+from mmhandoff.adapters.models.families import family_of, served_types
+from mmhandoff.adapters.models.prompt_format import prompt_format
 from mmhandoff.adapters.models.quantisation import quantised_tensor
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.core.model import ModelIdentity, PromptFormat
+from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.tensor import ROW_DTYPES
+
+_LOAD_ERRORS = (OSError, ValueError, KeyError, AttributeError, RuntimeError, SafetensorError)
+_log = logging.getLogger("mmhandoff.server")
 
 
 class Checkpoint:
-    def __init__(self, name: str, folder: Path, dtype: str = "auto") -> None:
+    def __init__(
+        self, name: str, folder: Path, dtype: str = "auto", allowed_types: Collection[str] = ()
+    ) -> None:
         """The dtype "auto" is the one that the checkpoint was saved in."""
         self.name, self.folder = name, folder
         # Its advice is about calls that the operator does not make.
         transformers.logging.set_verbosity_error()
         with self.load_errors():
-            self.family = family_of(
-                json.loads((folder / "config.json").read_bytes()).get("model_type")
-            )
+            model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+            self.family = family_of(model_type, allowed_types)
             self.config = transformers.AutoConfig.from_pretrained(folder)
+            self.text_config = self.config.get_text_config()
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
             self.identity = self._identity(dtype)
-        self.context_tokens: int = self.config.text_config.max_position_embeddings
+            self.context_tokens: int = self.text_config.max_position_embeddings
+        if model_type not in served_types():
+            _log.warning("model type %r is not listed, and is served as allowed", model_type)
+
+    @property
+    def has_grids(self) -> bool:
+        """Whether its rows are described as the cells of a grid."""
+        return bool(self.family.tower) or self._position_scheme == "mrope"
 
     def load_processor(self) -> Any:
         with self.load_errors():
@@ -47,7 +60,7 @@ class Checkpoint:
     def load_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        except _LOAD_ERRORS as error:
             message = f"cannot load {self.name!r}: {first_line(error)}"
             raise InvalidRequestError("model.unloadable", message) from None
 
@@ -55,48 +68,49 @@ class Checkpoint:
     def _processor(self) -> Any:
         return transformers.AutoProcessor.from_pretrained(self.folder)
 
+    @cached_property
+    def _position_scheme(self) -> str:
+        if stated := self.family.position_scheme:
+            return stated
+        kind = transformers.MODEL_MAPPING.get(type(self.config), None)
+        return "mrope" if hasattr(kind, "get_rope_index") else "plain"
+
     def _identity(self, dtype: str) -> ModelIdentity:
         config, family = self.config, self.family
         if dtype == "auto":
-            saved = config.dtype or config.text_config.dtype or "float32"
+            saved = config.dtype or self.text_config.dtype or "float32"
             dtype = str(saved).removeprefix("torch.")
         if dtype not in ROW_DTYPES:
             message = f"dtype {dtype!r} is not auto or one of {', '.join(ROW_DTYPES)}"
             raise InvalidRequestError("setting.invalid", message)
-        vocabulary = self.tokenizer.get_vocab()
-        levels = config.vision_config.deepstack_visual_indexes if family.has_deepstack else ()
-        vision = identity.vision_digest(self.folder, family.vision_weights)
+        levels = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None)
+        vision = identity.vision_digest(self.folder, family.vision_weights, not family.tower)
         processor = identity.processor_digest(self.folder)
         return ModelIdentity(
             name=self.name,
             family=config.model_type,
             vision_digest=vision,
             vision_normal_form=self._vision_normal_form(vision),
-            tokenizer_digest=identity.tokenizer_digest(vocabulary),
+            tokenizer_digest=identity.tokenizer_digest(self.tokenizer.get_vocab()),
             processor_digest=processor,
             processor_normal_form=self._processor_normal_form(processor),
-            position_scheme=family.position_scheme,
-            hidden_size=config.text_config.hidden_size,
-            deepstack_levels=len(levels),
+            position_scheme=self._position_scheme,
+            hidden_size=self.text_config.hidden_size,
+            deepstack_levels=0 if family.ignores_deepstack else len(levels or ()),
             dtype=dtype,
-            format=PromptFormat(
-                vocab_size=config.text_config.vocab_size,
-                image_pad_id=config.image_token_id,
-                video_pad_id=getattr(config, "video_token_id", config.image_token_id),
-                spatial_merge_size=attrgetter(family.merge_size_path)(config),
-                timestamps_in_prompt=family.timestamps is not None,
-                group_start_ids=tuple(vocabulary[token] for token in family.group_start),
-                group_end_ids=tuple(vocabulary[token] for token in family.group_end),
-            ),
+            format=prompt_format(config, self.tokenizer, family, self.has_grids),
         )
 
     def _vision_normal_form(self, digest: str) -> str:
         names = self.family.vision_weights
         if quantised_tensor(self.folder, names, vision=True):  # its values are not its weights
             return ""
-        return f"{digest}:{normal_form.of_tower(self.folder, names, self.config)}"
+        settings = normal_form.tower_settings(self.config, not self.family.tower)
+        return f"{digest}:{normal_form.of_tower(self.folder, names, settings)}"
 
     def _processor_normal_form(self, digest: str) -> str:
+        if not self.family.tower:  # it is not known which of its settings count
+            return ""
         try:
             processor = self._processor
         except Exception:  # an engine needs none, and an encoder's `load_processor` reports it

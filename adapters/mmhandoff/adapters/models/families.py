@@ -1,105 +1,174 @@
-"""All that differs between model families. docs/models.md shows how to add one.
+"""The model types that are served, and how each differs from the shared path.
 
 It imports neither torch nor an engine, so that the light tools can read it too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from importlib.metadata import entry_points
+from typing import Any, Literal
 
+from mmhandoff.adapters.family import Family, FrameFormat
+from mmhandoff.adapters.models.unserved import UNSERVED
 from mmhandoff.core.errors import InvalidRequestError
 
+ENTRY_POINTS = "mmhandoff.families"
+MODALITIES = ("image", "video", "audio")
 
-class Timestamps(NamedTuple):
-    """How the processor writes a frame group's time."""
-
-    spell: Callable[[float], str]
-    pattern: str  # matches whatever `spell` gives
+# Every tensor but the language model's, under the names that checkpoints have given that.
+_NOT_LANGUAGE = (
+    r"(?!(?:.*\.)?(?:language_model|lm_head|mtp)\.|(?:model\.)?text_model\."
+    r"|model\.(?:layers|embed_tokens|norm)\.)(?:model\.)?(.*)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
-    tower: Literal["patches", "tiles"]  # a design in transformers/towers.py
-    vision_modules: tuple[str, ...]  # attributes of `model.model`
-    language_module: str
+class Traits(Family):
+    """A family, with what only this project's own may say."""
+
+    # A design in transformers/towers.py, whose items are planned and batched. None: prepared whole.
+    tower: Literal["patches", "tiles"] | None = None
     # Matches the names of the tower's tensors in a checkpoint. Group 1 is the name less its prefix.
-    vision_weights: str
-    merge_size_path: str  # from the config to the spatial merge size
-    position_scheme: str
+    vision_weights: str = _NOT_LANGUAGE
+    merge_size_path: str = "vision_config.spatial_merge_size"  # from the config, if rows are cells
+    position_scheme: str | None = None  # None: the model's class tells
     interleaves_mrope: bool = False  # in transformers, whatever the config says
-    has_deepstack: bool = False
-    timestamps: Timestamps | None = None  # None: a video is one run, with no times
-    group_start: tuple[str, ...] = ()
-    group_end: tuple[str, ...] = ()
-    marker_pattern: str  # matches each token that frames an image, a tile or a frame group
+    ignores_deepstack: bool = False  # that its config has
+    spell_time: Callable[[float], str] | None = None  # a frame group's label, if 0.1.0 can read it
+    marker_pattern: str = ""  # matches each token that frames an image, a tile or a frame group
     # The prompt or the positions depend on the length of the source video.
     needs_duration: bool = False
     # The chat path samples frames even though the video processor's own default is not to.
     samples_by_default: bool = False
     drops_images_beside_video: bool = False  # when its processor is given both in one call
-    vllm_class: str | None = None  # under `vllm.model_executor.models`, if the plug-in serves it
+    tiles_lone_images_only: bool = False  # an image has other rows when the prompt has several
 
 
-_QWEN2 = Family(
+_SEES = ("image", "video")
+
+_QWEN2 = Traits(
+    modalities=_SEES,
     tower="patches",
-    vision_modules=("visual",),
-    language_module="language_model",
     # transformers 5.5.4 saves Qwen3.5's tower under the language model's prefix.
     vision_weights=r"(?:model\.)?(?:language_model\.)?visual\.(.*)",
-    merge_size_path="vision_config.spatial_merge_size",
     position_scheme="mrope",
     marker_pattern=r"<\|vision_(start|end)\|>",
 )
 _QWEN3 = replace(
     _QWEN2,
     interleaves_mrope=True,
-    has_deepstack=True,
-    timestamps=Timestamps(lambda seconds: f"<{seconds:.1f} seconds>", r"<\d+\.\d seconds>"),
-    group_start=("<|vision_start|>",),
-    group_end=("<|vision_end|>",),
+    frames=FrameFormat(start="<|vision_start|>", end="<|vision_end|>", label=r"<\d+\.\d seconds>"),
+    spell_time=lambda seconds: f"<{seconds:.1f} seconds>",
+)
+_QWEN3_5 = replace(_QWEN3, ignores_deepstack=True)
+_SMOLVLM = Traits(
+    modalities=_SEES,
+    tower="tiles",
+    vision_weights=r"model\.((?:vision_model|connector)\..*)",
+    video_has_image_pads=True,
+    merge_size_path="scale_factor",
+    position_scheme="plain",
+    frames=FrameFormat(
+        start="<fake_token_around_image><global-img>",
+        end="<fake_token_around_image>",
+        label=r"(?<!\d)\d\d+:\d\d:",
+    ),
+    spell_time=lambda seconds: f"{int(seconds // 60):02d}:{int(seconds % 60):02d}:",
+    marker_pattern=r"<fake_token_around_image>|<global-img>|<row_\d+_col_\d+>",
+    needs_duration=True,
+    samples_by_default=True,
+    drops_images_beside_video=True,
+)
+_GEMMA4 = Family(
+    modalities=MODALITIES,
+    frames=FrameFormat(start="<|image>", end="<image|>", label=r"\d\d+:\d\d "),
+    attends_both_ways=lambda config: config.text_config.use_bidirectional_attention == "vision",
+)
+_GLM = Family(
+    modalities=_SEES,
+    frames=FrameFormat(
+        start="<|begin_of_image|>",
+        end="<|end_of_image|>",
+        label=r"\d+(\.\d seconds)?",
+        label_follows=True,
+    ),
+    video_has_image_pads=True,
+)
+_INTERNVL = Family(
+    modalities=_SEES,
+    frames=FrameFormat(start="<img>", end="</img>", label=r"Frame\d+: "),
+    video_has_image_pads=True,
+)
+_KIMI = Family(
+    modalities=_SEES,
+    frames=FrameFormat(
+        start="<|media_begin|>video<|media_content|>",
+        end="<|media_end|>",
+        label=r"\d\d:\d\d:\d\d\.\d{3}",
+    ),
 )
 
-FAMILIES = {
-    "qwen2_vl": replace(_QWEN2, vllm_class="qwen2_vl.Qwen2VLForConditionalGeneration"),
-    "qwen2_5_vl": replace(
-        _QWEN2, needs_duration=True, vllm_class="qwen2_5_vl.Qwen2_5_VLForConditionalGeneration"
-    ),
-    "qwen3_vl": replace(_QWEN3, vllm_class="qwen3_vl.Qwen3VLForConditionalGeneration"),
-    "qwen3_vl_moe": replace(_QWEN3, vllm_class="qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration"),
-    "qwen3_5": replace(_QWEN3, has_deepstack=False),
+FAMILIES: dict[str, Family] = {
     "cosmos3_omni": replace(
         _QWEN3,
         vision_weights=r"(?:model\.visual\.)?"
         r"((?:blocks|merger|patch_embed|pos_embed|deepstack_merger_list)\..*)",
     ),
-    "smolvlm": Family(
-        tower="tiles",
-        vision_modules=("vision_model", "connector"),
-        language_module="text_model",
-        vision_weights=r"model\.((?:vision_model|connector)\..*)",
-        merge_size_path="scale_factor",
-        position_scheme="plain",
-        timestamps=Timestamps(
-            lambda seconds: f"{int(seconds // 60):02d}:{int(seconds % 60):02d}:",
-            r"(?<!\d)\d\d+:\d\d:",
-        ),
-        group_start=("<fake_token_around_image>", "<global-img>"),
-        group_end=("<fake_token_around_image>",),
-        marker_pattern=r"<fake_token_around_image>|<global-img>|<row_\d+_col_\d+>",
-        needs_duration=True,
-        samples_by_default=True,
-        drops_images_beside_video=True,
-        vllm_class="smolvlm.SmolVLMForConditionalGeneration",
-    ),
+    "gemma3": Family(attends_both_ways=True),
+    "gemma4": _GEMMA4,
+    "glm4v": _GLM,
+    "internvl": _INTERNVL,
+    "kimi_k25": _KIMI,
+    "llava": Family(),
+    "llava_next": Family(),
+    "llava_onevision": Traits(modalities=_SEES, tiles_lone_images_only=True),
+    "mistral3": Family(),
+    "qwen2_5_vl": replace(_QWEN2, needs_duration=True, vllm=True),
+    "qwen2_audio": Family(modalities=("audio",)),
+    "qwen2_vl": replace(_QWEN2, vllm=True),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_vl": replace(_QWEN3, vllm=True),
+    "qwen3_vl_moe": replace(_QWEN3, vllm=True),
+    "smolvlm": replace(_SMOLVLM, vllm=True),
 }
 
 
-def family_of(model_type: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InvalidRequestError(
-            "model.unsupported",
-            f"model type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}",
+def served_types() -> list[str]:
+    return sorted({*FAMILIES, *entry_points(group=ENTRY_POINTS).names})
+
+
+def family_of(model_type: object, allowed: Collection[str] = ()) -> Traits:
+    """An installed package's word comes first. A type that is only `allowed` has the defaults."""
+    name = str(model_type)
+    if family := _registered(name) or FAMILIES.get(name):
+        return family if isinstance(family, Traits) else Traits(**vars(family))
+    if name in UNSERVED:
+        problem = f"cannot be served: {UNSERVED[name]}"
+    elif name in allowed:
+        return Traits(modalities=MODALITIES)
+    else:
+        problem = (
+            "has not been shown to give right answers. Prove it with `mmhandoff check --model "
+            f"MODEL`, for each kind of media that you will send, and then give both services "
+            f"--allow-model-type {name}"
         )
-    return FAMILIES[model_type]
+    message = f"model type {model_type!r} {problem}. These are served: {', '.join(served_types())}"
+    raise InvalidRequestError("model.unsupported", message)
+
+
+def _registered(model_type: str) -> Family | None:
+    for entry in entry_points(group=ENTRY_POINTS, name=model_type):
+        try:
+            family: Any = entry.load()
+            if not isinstance(family, Family):
+                raise TypeError(f"it is a {type(family).__name__}, not a Family")
+            if not set() < set(family.modalities) <= set(MODALITIES):
+                raise ValueError(f"its modalities {family.modalities!r} are not among {MODALITIES}")
+        except Exception as error:  # it runs another package's code
+            message = f"cannot load the family {model_type!r} from {entry.value}: {error}"
+            raise InvalidRequestError("model.unloadable", message) from None
+        return family
+    return None

@@ -22,6 +22,13 @@ _PROCESSOR_FILES = (
 )
 # What a tool writes when it saves a checkpoint again, without changing the model.
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "_name_or_path")
+# The keys of a config that have no bearing on rows.
+OF_LANGUAGE = frozenset(
+    (
+        *("text_config", "quantization_config", "architectures", "tie_word_embeddings"),
+        *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "initializer_range"),
+    )
+)
 
 
 class StoredTensor(NamedTuple):
@@ -33,8 +40,11 @@ class StoredTensor(NamedTuple):
     num_bytes: int
 
 
-def vision_digest(folder: Path, weight_names: str) -> str:
-    """`weight_names` matches the tower's tensors, and its group 1 is the name less any prefix."""
+def vision_digest(folder: Path, weight_names: str, whole_config: bool = False) -> str:
+    """`weight_names` matches the towers' tensors, and its group 1 is the name less any prefix.
+
+    `whole_config` is for a model of which it is not known which settings shape its rows.
+    """
     tensors = {}
     for tensor in stored_tensors(folder):
         if match := re.fullmatch(weight_names, tensor.name):
@@ -45,6 +55,8 @@ def vision_digest(folder: Path, weight_names: str) -> str:
     if not tensors:
         raise InvalidRequestError("model.unloadable", f"{folder} holds no vision weights")
     config = _settings(json.loads((folder / "config.json").read_bytes()))
+    if whole_config:
+        return short_digest([tensors, {key: config[key] for key in config.keys() - OF_LANGUAGE}])
     return short_digest([tensors, config.get("vision_config"), config.get("scale_factor")])
 
 

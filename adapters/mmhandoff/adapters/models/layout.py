@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from mmhandoff.adapters.interface import Expansion
 from mmhandoff.adapters.models.checkpoint import Checkpoint
 from mmhandoff.adapters.models.prompt import Prompt
+from mmhandoff.core import shapes
 from mmhandoff.core.errors import InternalError
 from mmhandoff.core.handoff import FrameGroup, Handoff, Item, Mrope, Span
 from mmhandoff.core.positions import packed, with_implied_positions
@@ -20,7 +22,7 @@ from mmhandoff.core.tensor import TensorHandle
 Indices = NDArray[np.int64]
 
 _TOKEN_TYPES = {"image": 1, "video": 2}
-_MAX_TIMESTAMP_TOKENS = 64
+_MAX_LABEL_TOKENS = 64
 
 
 def describe(
@@ -32,6 +34,7 @@ def describe(
         mrope = _mrope(model, ids, expansions, _pads(checkpoint, prompt, expansions))
     items = items_of(checkpoint, prompt, expansions)
     handoff = Handoff(model=identity, token_ids=tuple(ids.tolist()), items=items, mrope=mrope)
+    handoff = shapes.with_features(handoff)
     # The model's own code knows only even steps.
     return with_implied_positions(handoff) if any(e.time_offsets for e in expansions) else handoff
 
@@ -44,7 +47,8 @@ def items_of(
         Item(
             modality=expansion.modality,
             content_key=b"",
-            grid=expansion.grid,
+            grid=expansion.grid if checkpoint.has_grids else shapes.NO_GRID,
+            gridless_rows=0 if checkpoint.has_grids else len(own_pads),
             runs=_runs(own_pads),
             rows=TensorHandle(identity.dtype, (len(own_pads), identity.row_width)),
             special_token_offsets=tuple(np.setdiff1d(controls, own_pads).tolist()),
@@ -92,22 +96,19 @@ def _runs(pads: Indices) -> tuple[Span, ...]:
 def _groups(
     checkpoint: Checkpoint, expansion: Expansion, ids: Indices, pads: Indices
 ) -> tuple[FrameGroup, ...]:
-    prompt_format, timestamps = checkpoint.identity.format, checkpoint.family.timestamps
+    prompt_format = checkpoint.identity.format
     cells = expansion.grid.cells_per_step(prompt_format.spatial_merge_size)
     groups, time_offsets = [], _time_offsets(checkpoint, expansion)
     for step, seconds in enumerate(expansion.timestamps):
-        text = None
-        if timestamps:
-            stop = int(pads[step * cells]) - len(prompt_format.group_start_ids)
-            text = _tokens_spelling(checkpoint.tokenizer, timestamps.spell(seconds), ids, stop)
-        groups.append(FrameGroup(seconds, Span(step * cells, cells), text, time_offsets[step]))
+        label = _label(checkpoint, ids, Span(int(pads[step * cells]), cells), seconds)
+        groups.append(FrameGroup(seconds, Span(step * cells, cells), label, time_offsets[step]))
     return tuple(groups)
 
 
 def _time_offsets(checkpoint: Checkpoint, expansion: Expansion) -> Sequence[int]:
     """From the video's times and never from the model's positions, which they are to check."""
     steps = range(len(expansion.timestamps))
-    if checkpoint.family.timestamps:
+    if checkpoint.family.frames or checkpoint.identity.position_scheme == "plain":
         return [0] * len(steps)
     if expansion.seconds_per_step is None:
         return expansion.time_offsets or steps
@@ -117,10 +118,32 @@ def _time_offsets(checkpoint: Checkpoint, expansion: Expansion) -> Sequence[int]
     return [int(np.float32(step) * interval) for step in steps]
 
 
-def _tokens_spelling(tokenizer: Any, text: str, ids: Indices, stop: int) -> Span:
-    """The first token may also hold the end of the text before it, as in ":<"."""
-    for length in range(1, min(stop, _MAX_TIMESTAMP_TOKENS) + 1):
-        if tokenizer.backend_tokenizer.decode(ids[stop - length : stop].tolist()).endswith(text):
-            return Span(stop - length, length)
-    message = f"the processor did not write the timestamp {text!r} before token {stop}"
+def _label(checkpoint: Checkpoint, ids: Indices, pads: Span, seconds: float) -> Span | None:
+    """The tokens of a frame group's label, which must be where its family says."""
+    family, prompt_format = checkpoint.family, checkpoint.identity.format
+    if (frames := family.frames) is None:
+        return None
+    start = pads.offset - len(prompt_format.group_start_ids)
+    stop = pads.stop + len(prompt_format.group_end_ids)
+    if not frames.label:
+        return Span(start, 0)
+
+    def span(length: int) -> Span:
+        return Span(stop, length) if frames.label_follows else Span(start - length, length)
+
+    def spelt(length: int) -> str:
+        own = ids[max(0, span(length).offset) : span(length).stop].tolist()
+        return str(checkpoint.tokenizer.backend_tokenizer.decode(own, skip_special_tokens=False))
+
+    if family.spell_time:
+        text = family.spell_time(seconds)
+    else:
+        pattern = f"^(?:{frames.label})" if frames.label_follows else rf"(?:{frames.label})\Z"
+        text = match[0] if (match := re.search(pattern, spelt(_MAX_LABEL_TOKENS))) else ""
+    # The outermost token may also hold some of the text beside the label, as in ":<".
+    holds = str.startswith if frames.label_follows else str.endswith
+    for length in range(1, _MAX_LABEL_TOKENS + 1):
+        if text and holds(spelt(length), text):
+            return span(length)
+    message = f"the processor did not write {text or frames.label!r} beside the pads at {pads}"
     raise InternalError("timestamps.tokens_missing", message)

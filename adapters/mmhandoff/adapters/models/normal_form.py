@@ -9,7 +9,7 @@ not its defaults count, since the two services may have different versions of it
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
@@ -20,18 +20,30 @@ import transformers
 from blake3 import blake3
 from safetensors import safe_open
 
-from mmhandoff.adapters.models.identity import short_digest, stored_tensors
+from mmhandoff.adapters.models.identity import OF_LANGUAGE, short_digest, stored_tensors
 
 
-def of_tower(folder: Path, weight_names: str, config: Any) -> str:
+def of_tower(folder: Path, weight_names: str, settings: list[object]) -> str:
     # The casts start an OpenMP team, which lasts as long as their thread. With more such threads
     # than cores, even idle ones, OpenMP puts the model's to sleep between every two ops.
     with ThreadPoolExecutor(1) as passing:
         tensors = passing.submit(_tensors, folder, weight_names).result()
-    own = {field.name for field in fields(config.vision_config)}
-    own -= {field.name for field in fields(transformers.PreTrainedConfig)} | {"initializer_range"}
-    settings = _not_default(config.vision_config, own)
-    return short_digest([tensors, settings, getattr(config, "scale_factor", None)])
+    return short_digest([tensors, *settings])
+
+
+def tower_settings(config: Any, whole_config: bool) -> list[object]:
+    """`whole_config` is as for `identity.vision_digest`."""
+    if whole_config:
+        return [_own_settings(config, OF_LANGUAGE)]
+    return [_own_settings(config.vision_config), getattr(config, "scale_factor", None)]
+
+
+def _own_settings(config: Any, leaving: Collection[str] = ()) -> dict[str, object]:
+    own = {field.name for field in fields(config)} - {"initializer_range", *leaving}
+    own -= {field.name for field in fields(transformers.PreTrainedConfig)}
+    parts = {name: getattr(config, name) for name in own & config.sub_configs.keys()}
+    inner = {name: part and _own_settings(part) for name, part in parts.items()}
+    return _not_default(config, own - parts.keys()) | inner
 
 
 def of_processor(processor: Any) -> str:

@@ -52,35 +52,55 @@ _OFFERED: dict[str, _Kind] = {
     "do_image_splitting": _FLAG,
     "cap_pixels_per_frame": _FLAG,
     "max_video_tokens": _COUNT,
+    "do_pan_and_scan": _FLAG,
+    "crop_to_patches": _FLAG,
+    "max_soft_tokens": _COUNT,
 }
+# Set by the encoder, and never by a caller: the prompt has other images too.
+AMONG_OTHERS = "among_others"
 
 
 def split(processor: Any, options: Options, modalities: Collection[str]) -> dict[str, Options]:
-    resizers = {"image": processor.image_processor, "video": processor.video_processor}
+    resizers = _resizers(processor)
     takes = {modality: _taken_by(resizer) for modality, resizer in resizers.items()}
     common = _vetted(
         {name: value for name, value in options.items() if name not in _SCOPES},
-        takes["image"] | takes["video"],
+        set().union(*takes.values()),
     )
-    chosen: dict[str, Options] = {}
+    chosen: dict[str, Options] = {"audio": {}}
     for scope, modality in _SCOPES.items():
         scoped = options.get(scope) or {}
         if not isinstance(scoped, dict):
             raise _invalid(scope, "must be an object")
+        if modality not in resizers:
+            chosen[modality] = _vetted(scoped, ())
+            continue
         # Qwen3's video processor lacks the two names of its size, but vLLM takes them. Beside an
         # image they are for that alone, as in transformers.
-        widened = takes[modality] | _area_bounds(resizers[modality])
+        widened = takes[modality] | area_bounds(resizers[modality])
         shared = takes[modality] if "image" in modalities else widened
         merged = {name: value for name, value in common.items() if name in shared}
         merged |= _vetted(scoped, widened)
-        chosen[modality] = _with_whole_size(merged, dict(resizers[modality].size))
+        chosen[modality] = _with_whole_size(merged, _size(resizers[modality]))
     return chosen
+
+
+def require_no_growth(processor: Any, given: Options, modality: str) -> None:
+    """For an item that is prepared whole, whose size is known only once the memory is spent."""
+    if given.get("do_resize") is False:
+        raise _invalid("do_resize", "cannot be turned off for this model")
+    resizer = _resizers(processor).get(modality)
+    if "size" in given and max(given["size"].values()) > (most := max(_size(resizer).values())):
+        raise _invalid("size", f"may be at most this model's own, which is {most}")
+    if given.get("max_video_tokens", 0) > (most := getattr(resizer, "max_video_tokens", 0) or 0):
+        raise _invalid("max_video_tokens", f"may be at most this model's own, which is {most}")
 
 
 def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> Options:
     """`own` means what it does to Qwen's tools, and overrides `of_chat`, which `split` gave."""
-    resizer = getattr(processor, f"{modality}_processor")
-    known = _area_bounds(resizer)
+    if (resizer := _resizers(processor).get(modality)) is None:
+        return _vetted(own, ())
+    known = area_bounds(resizer)
     if modality == "video":
         known |= {"total_pixels"} if known else set()
         known |= _taken_by(resizer) & {*_COUNTS, "min_frames", "max_frames"}
@@ -95,7 +115,7 @@ def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> O
         if "max_pixels" in own:  # or a small image would be enlarged past it
             least = (of_chat.get("size") or dict(resizer.size))["shortest_edge"]
             own.setdefault("min_pixels", min(least, own["max_pixels"]))
-        return _with_whole_size({**of_chat, **own}, dict(resizer.size))
+        return _with_whole_size({**of_chat, **own}, _size(resizer))
     replaced = {*_COUNTS, "do_sample_frames"} if own.keys() & _COUNTS else set()
     return {name: value for name, value in of_chat.items() if name not in replaced} | own
 
@@ -106,10 +126,11 @@ def for_frames(resizer: Any, options: Options, num_frames: int) -> Options:
     if len(rest) == len(options):
         return options
     size = rest.get("size") or dict(resizer.size)
-    num_groups = -(-num_frames // resizer.temporal_patch_size)
+    group = getattr(resizer, "temporal_patch_size", 1)
+    num_groups = -(-num_frames // group)
     # Qwen2's size bounds a frame. Qwen3's bounds the video, and still does beside `max_pixels`.
     is_of_frame = "max_pixels" in _taken_by(resizer)
-    scale = 1 if is_of_frame else num_groups * resizer.temporal_patch_size
+    scale = 1 if is_of_frame else num_groups * group
     bounds = [options["max_pixels"] * scale] if "max_pixels" in options else []
     if "total_pixels" in options:
         bounds.append(options["total_pixels"] * scale // num_groups)
@@ -126,13 +147,22 @@ def after_sampling(options: Options) -> Options:
     return rest | {"do_sample_frames": False}
 
 
+def _resizers(processor: Any) -> dict[str, Any]:
+    found = {each: getattr(processor, f"{each}_processor", None) for each in _SCOPES.values()}
+    return {modality: resizer for modality, resizer in found.items() if resizer is not None}
+
+
+def _size(resizer: Any) -> dict[str, int]:
+    return dict(getattr(resizer, "size", None) or {})
+
+
 def _taken_by(resizer: Any) -> set[str]:
     return _OFFERED.keys() & set(resizer.valid_kwargs.__annotations__)
 
 
-def _area_bounds(resizer: Any) -> set[str]:
+def area_bounds(resizer: Any) -> set[str]:
     """`min_pixels` and `max_pixels`, if the two sides of its size are areas."""
-    has_both = dict(resizer.size).keys() >= set(_SIZE_SIDES.values())
+    has_both = _size(resizer).keys() >= set(_SIZE_SIDES.values())
     return set(_SIZE_SIDES) if has_both else set()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from mmhandoff.core import shapes
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.handoff import Item, Span
 from mmhandoff.core.keys import digest, item_key
@@ -12,13 +13,11 @@ from mmhandoff.core.tensor import Array
 
 
 def extent(item: Item, prompt_format: PromptFormat) -> Span:
-    """Its pads and what lies between them. Timestamps and markers count, where a video has them."""
+    """Its pads and what lies between them. Labels and markers count, where a video has them."""
     start, stop = item.runs[0].offset, item.runs[-1].stop
-    if item.groups and (first := item.groups[0].timestamp_tokens):
-        last = item.groups[-1]
-        markers = prompt_format.group_start_ids + prompt_format.group_end_ids
-        start = first.offset
-        stop = (last.timestamp_tokens or first).stop + last.rows.length + len(markers)
+    ends = [shapes.frame_of(group, prompt_format) for group in item.groups[:1] + item.groups[-1:]]
+    if ends and ends[0] and ends[1]:
+        start, stop = ends[0].whole.offset, ends[1].whole.stop
     return Span(start, stop - start)
 
 
@@ -44,5 +43,7 @@ def item_hashes(checked: CheckedHandoff) -> list[bytes]:
         before = positions[..., span.offset - 1 : span.offset] if span.offset else -1
         own = positions[..., span.offset : span.stop + 1] - before
         description = ["placed", handoff.model.facts(), handoff.cache_salt, item_key(item).hex()]
+        if item.modality in handoff.model.format.uncuttable:  # a token sees the rest of its run
+            description.append([run.length for run in item.runs])
         found.append(digest(description, own.tobytes()))
     return found

@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from mmhandoff.adapters.interface import Expansion, TemplateInputs, Turn, expansions_in
-from mmhandoff.adapters.models.families import Family
-from mmhandoff.adapters.models.template import ChatTemplate
+from mmhandoff.adapters.models.families import MODALITIES
+from mmhandoff.adapters.models.template import ChatTemplate, placeholder_part
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
+from mmhandoff.core.model import PromptFormat
 
 Spliced = tuple[str, list[tuple[int, int]]]  # the text, and the characters of each item in it
 
@@ -37,7 +38,7 @@ class Prompt:
 class PromptWriter:
     """`write` may be called from several threads at once."""
 
-    def __init__(self, processor: Any, family: Family, max_tokens: int) -> None:
+    def __init__(self, processor: Any, prompt_format: PromptFormat, max_tokens: int) -> None:
         self._processor = processor
         self._max_tokens = max_tokens
         self._template = ChatTemplate(processor)
@@ -45,20 +46,23 @@ class PromptWriter:
         # This first call also turns off any saved padding and truncation. No later one changes the
         # tokenizer, which would fail with "Already borrowed" while another thread was using it.
         self._start: str = tokenizer.decode(tokenizer.encode(""))
-        placeholders = (processor.image_token, processor.video_token)
+        named = {each: getattr(processor, f"{each}_token", None) for each in MODALITIES}
+        placeholders = {str(token): each for each, token in named.items() if token}
+        self._placeholders, self._placed = placeholders, _any_of(list(placeholders))
+        self._pad_ids = list(set(prompt_format.pad_ids.values()))
         # Not every checkpoint flags these as special.
         written = re.findall(r"<\|\w+\|>", str(processor.chat_template))
-        structural = {*placeholders, *family.group_start, *family.group_end, *written}
+        structural = {*placeholders, *written}
+        of_media = {*self._pad_ids, *prompt_format.group_start_ids, *prompt_format.group_end_ids}
         controls = {
             token.content: token_id
             for token_id, token in tokenizer.added_tokens_decoder.items()
-            if token.special or token.content in structural
+            if token.special or token.content in structural or token_id in of_media
         }
         self._control_ids = np.array(list(controls.values()))
         self._controls = _any_of(list(controls))
-        self._pads = [token for token in placeholders if token in controls]
-        self._pad_ids = [controls[token] for token in self._pads]
-        self._runs = re.compile("|".join(f"({re.escape(pad)})+" for pad in self._pads))
+        pads = tokenizer.convert_ids_to_tokens(self._pad_ids)
+        self._runs = re.compile("|".join(f"({re.escape(pad)})+" for pad in pads))
         reserved = [*controls, *placeholders]
         self._reserved, self._longest = _any_of(reserved), max(map(len, reserved))
         self._beginnings = {token[:stop] for token in reserved for stop in range(1, len(token))}
@@ -169,7 +173,7 @@ class PromptWriter:
         for is_text, run in groupby(turn.content, key=lambda part: isinstance(part, str)):
             parts: list[Any] = list(run)
             if not is_text:
-                content += [{"type": part.modality} for part in parts]
+                content += [placeholder_part(part.modality) for part in parts]
                 continue
             # A template joins text parts, so a control token could be typed across two.
             if self._reserved.search(joined := "".join(parts)):
@@ -178,14 +182,16 @@ class PromptWriter:
         return content
 
     def _expand(self, text: str, items: Sequence[Expansion]) -> Spliced:
-        processor = self._processor
-        modality_of = {processor.image_token: "image", processor.video_token: "video"}
-        placed = [modality_of[token] for token in _any_of(list(modality_of)).findall(text)]
+        placed = [self._placeholders[token] for token in self._placed.findall(text)]
         if placed != (sent := [item.modality for item in items]):
+            is_reordered = sorted(placed) == sorted(sent)
+            hint = (
+                "send them in that order" if is_reordered else "does it allow media in that role?"
+            )
             raise InvalidRequestError(
                 "request.media_unplaced",
                 f"the messages hold {sent} but the model's chat template has places for {placed}; "
-                "does it allow media in that role?",
+                + hint,
                 "messages",
             )
         return self._splice(text, items) if items else (text, [])
@@ -193,8 +199,7 @@ class PromptWriter:
     def _splice(self, text: str, items: Sequence[Expansion]) -> Spliced:
         [spliced], [replaced] = self._processor.get_text_with_replacements(
             [text],
-            [item.text for item in items if item.modality == "image"],
-            [item.text for item in items if item.modality == "video"],
+            *([item.text for item in items if item.modality == each] for each in MODALITIES),
         )
         return spliced, [entry["new_span"] for entry in replaced]
 

@@ -29,6 +29,11 @@ _MARKS = re.compile(_MARK.format(r"(\d+?)"))
 _OPTIONAL = ("name", "reasoning_content")
 
 
+def placeholder_part(modality: str) -> dict[str, str]:
+    """Some templates know audio by its key, and not by its type."""
+    return {"type": modality} | ({"audio": ""} if modality == "audio" else {})
+
+
 class ChatTemplate:
     def __init__(self, processor: Any) -> None:
         self._processor = processor

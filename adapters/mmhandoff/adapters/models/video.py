@@ -10,7 +10,7 @@ import numpy as np
 from transformers.video_utils import VideoMetadata
 
 from mmhandoff.adapters.interface import Options, SampledVideo
-from mmhandoff.adapters.models.families import Family
+from mmhandoff.adapters.models.families import Traits
 from mmhandoff.adapters.models.options import SAMPLING
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
@@ -37,7 +37,7 @@ def sample(
     content: bytes | bytearray | SampledVideo,
     options: Options,
     sampler: Any,
-    family: Family,
+    family: Traits,
     limits: Limits,
 ) -> SampledVideo:
     """`sampler` is the model's video processor."""
@@ -54,7 +54,7 @@ def plan(
     content: bytes | bytearray | SampledVideo,
     options: Options,
     sampler: Any,
-    family: Family,
+    family: Traits,
     limits: Limits,
     exact: bool,
 ) -> Generator[int | None, None, PlannedVideo]:
@@ -97,7 +97,7 @@ def _asked(options: Options) -> tuple[bool | None, Options]:
     return asked.pop("do_sample_frames", None), asked
 
 
-def check_sampled(content: SampledVideo | PlannedVideo, options: Options, family: Family) -> None:
+def check_sampled(content: SampledVideo | PlannedVideo, options: Options, family: Traits) -> None:
     wanted, asked = _asked(options)
     if wanted or (asked and wanted is None):
         raise InvalidRequestError(
@@ -112,7 +112,7 @@ def check_sampled(content: SampledVideo | PlannedVideo, options: Options, family
         )
 
 
-def _chooser(options: Options, sampler: Any, family: Family, limits: Limits) -> Sampler:
+def _chooser(options: Options, sampler: Any, family: Traits, limits: Limits) -> Sampler:
     wanted, asked = _asked(options)
     if wanted is False and asked:
         message = f"{min(asked)} has no effect when do_sample_frames is false"
@@ -142,12 +142,13 @@ def _spread(count: int, fps: float, duration: float, asked: Options, sampler: An
         # Qwen3-VL's sampler accepts these arguments, and then reads only its attributes.
         sampler = type(sampler)(**sampler.to_dict() | _frame_bounds(asked))
     try:
-        indices: list[int] = sampler.sample_frames(facts, **asked).tolist()
+        indices: list[int] = np.asarray(sampler.sample_frames(facts, **asked)).tolist()
     except (ValueError, ZeroDivisionError) as error:
         if "fps" in asked and "num_frames" in asked:
             raise InvalidRequestError("options.invalid", str(error)) from None
         # Qwen2-VL's sampler fails when it rounds the count to none, or to more than there are.
-        most = asked.get("num_frames") or asked.get("max_frames") or sampler.temporal_patch_size
+        most = asked.get("num_frames") or asked.get("max_frames")
+        most = most or getattr(sampler, "num_frames", None) or frames_per_group(sampler)
         return range(min(count, most))
     return [min(index, count - 1) for index in indices]
 
@@ -156,11 +157,15 @@ def _frame_bounds(asked: Options) -> dict[str, int]:
     return {name: asked[name] for name in ("min_frames", "max_frames") if name in asked}
 
 
-def fill_first_group(frames: Array, frames_per_group: int) -> Array:
+def frames_per_group(sampler: Any) -> int:
+    return getattr(sampler, "temporal_patch_size", None) or 1
+
+
+def fill_first_group(frames: Array, group: int) -> Array:
     """The processor pads any other short group itself."""
-    if len(frames) >= frames_per_group:
+    if len(frames) >= group:
         return frames
-    return frames[np.minimum(np.arange(frames_per_group), len(frames) - 1)]
+    return frames[np.minimum(np.arange(group), len(frames) - 1)]
 
 
 def metadata(video: SampledVideo | PlannedVideo) -> Any:
@@ -175,11 +180,11 @@ def metadata(video: SampledVideo | PlannedVideo) -> Any:
     )
 
 
-def group_times(times: Sequence[float], frames_per_group: int) -> tuple[float, ...]:
+def group_times(times: Sequence[float], group: int) -> tuple[float, ...]:
     """The mean of each group's first and last frame. A short last group repeats its last frame."""
     return tuple(
-        (times[first] + times[min(first + frames_per_group, len(times)) - 1]) / 2
-        for first in range(0, len(times), frames_per_group)
+        (times[first] + times[min(first + group, len(times)) - 1]) / 2
+        for first in range(0, len(times), group)
     )
 
 

@@ -1,4 +1,4 @@
-"""The encoder back end: the model's own processor, and its vision tower alone."""
+"""The encoder back end: the model's own processor, and its towers alone."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from mmhandoff.adapters.transformers.planner import Planner
 from mmhandoff.adapters.transformers.threads import one_core
 from mmhandoff.adapters.transformers.towers import TOWERS, write_rows
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
+from mmhandoff.adapters.transformers.whole_item import WholeItem
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import ROW_DTYPES, Array
 from mmhandoff.media import MispredictedError
@@ -39,18 +40,23 @@ class TransformersEncoder:
     def __init__(self, backend: Backend) -> None:
         self._checkpoint = open_checkpoint(backend)
         self._family = self._checkpoint.family
-        self._tower = TOWERS[self._family.tower]
         self._processor = self._checkpoint.load_processor()
         max_tokens = min(backend.limits.max_prompt_tokens, self._checkpoint.context_tokens - 1)
-        self._writer = PromptWriter(self._processor, self._family, max_tokens)
+        self._writer = PromptWriter(self._processor, self._checkpoint.identity.format, max_tokens)
         self._model = load_half(backend, self._checkpoint, vision=True)  # last, since it is slow
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
-        piece_patches, self.batch_patches = _CPU if self._model.device.type == "cpu" else _GPU
-        self._planner = Planner(self._checkpoint, self._processor, backend.limits, piece_patches)
+        self._whole_item = WholeItem(self._checkpoint, self._processor, self._model, backend.limits)
+        if design := self._family.tower:  # without `batch_patches`, this is no `PlansItems`
+            self._tower = TOWERS[design]
+            patches, self.batch_patches = _CPU if self._model.device.type == "cpu" else _GPU
+            self._planner = Planner(self._checkpoint, self._processor, backend.limits, patches)
 
     def options_for(self, given: Options, modalities: Collection[str]) -> Mapping[str, Options]:
-        return options.split(self._processor, given, modalities)
+        chosen = options.split(self._processor, given, modalities)
+        if self._family.tiles_lone_images_only and list(modalities).count("image") > 1:
+            chosen["image"] = {**chosen["image"], options.AMONG_OTHERS: True}
+        return chosen
 
     def options_for_part(self, of_chat: Options, own: Options, modality: str) -> Options:
         return options.for_part(self._processor, of_chat, own, modality)
@@ -65,6 +71,8 @@ class TransformersEncoder:
             return write_rows(levels, [self._num_rows(piece) for piece in pieces], into)
 
     def prepare(self, media: Media, given: Options) -> tuple[Expansion, Iterator[Array]]:
+        if not self._family.tower:
+            return self._whole_item.prepare(media, given)
         try:
             expansion, pieces = _whole(self.plan(media, given, exact=False))
         except MispredictedError:

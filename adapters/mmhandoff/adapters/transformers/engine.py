@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import count
@@ -37,8 +37,8 @@ class TransformersEngine:
         self.context_tokens = checkpoint.context_tokens
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._device = model.device
-        self._language = LanguageModel(checkpoint, model)
-        self.prefix_reuse = backend.prefix_cache_bytes > 0 and self._language.can_cut_back
+        self._language = LanguageModel(checkpoint, model, backend.prefix_cache_bytes > 0)
+        self.prefix_reuse = self._language.reuses_prefixes
         self._prefixes = PrefixCache(backend.prefix_cache_bytes)
         self.chunk_tokens = backend.chunk_tokens
         # A request queues one step at a time here, so requests take turns chunk by chunk.
@@ -63,25 +63,29 @@ class TransformersEngine:
             )
         sampler = Sampler(sampling, checked.handoff.token_ids, language.end_ids, grammar)
         keys, cache, cached_tokens = await self._run(self._begin, checked)
-        for start in range(cached_tokens, checked.num_tokens, self.chunk_tokens):
-            window = checked.window(start, min(start + self.chunk_tokens, checked.num_tokens))
+        for window in self._windows(checked, cached_tokens):
             inputs = await self._inputs(rows, window)
-            hidden = await self._run(language.prefill, cache, window, inputs)
+            logits = await self._run(language.prefill, cache, window, inputs)
 
         def first_step() -> Step:
             if keys:
                 self._prefixes.add(keys, language.states(cache))
-            return sampler.draw(language.logits(hidden), cached_tokens)
+            return sampler.draw(logits, cached_tokens)
 
         def step_after(token_id: int, index: int) -> Step:
             positions = checked.decode_positions(index, index + 1)
-            logits = language.logits(language.decode(cache, token_id, positions))
-            return sampler.draw(logits, cached_tokens)
+            return sampler.draw(language.decode(cache, token_id, positions), cached_tokens)
 
         step = await self._run(first_step)
         for index in count(checked.num_tokens):
             yield step
             step = await self._run(step_after, step.token_id, index)
+
+    def _windows(self, checked: CheckedHandoff, start: int) -> Iterator[Window]:
+        """A chunk ends early rather than cut a run that cannot be cut, or late if it must."""
+        while start < checked.num_tokens:
+            before, after = checked.nearest_cuts(min(start + self.chunk_tokens, checked.num_tokens))
+            yield checked.window(start, start := before if before > start else after)
 
     async def _inputs(self, source: RowSource, window: Window) -> Inputs:
         if isinstance(source, DeviceRowSource) and source.is_on_device:
@@ -97,7 +101,9 @@ class TransformersEngine:
     def _begin(self, checked: CheckedHandoff) -> tuple[list[bytes], Cache, int]:
         keys = checked.block_keys(1) if self.prefix_reuse else []
         states = self._prefixes.find(keys[:-1])  # the last token must run, for its logits
-        return keys, self._language.new_cache(states), states[0].shape[-2] if states else 0
+        hit, _ = checked.nearest_cuts(states[0].shape[-2] if states else 0)
+        kept = [state[..., :hit, :] for state in states if hit]
+        return keys, self._language.new_cache(kept), hit
 
     async def _run(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(self._infer, work, *args))

@@ -2,49 +2,58 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.checkpoint import Checkpoint
+from mmhandoff.adapters.transformers.stand_ins import language_home
 from mmhandoff.core.tensor import Array
 from mmhandoff.core.window import Window
 
 Cache = Any  # a transformers cache, which holds all of one request's state
+Inputs = torch.Tensor  # a window's own copy of its rows: [levels, media tokens, hidden_size]
 
-
-class Inputs(NamedTuple):
-    """A window's own copy of all that the model reads."""
-
-    embeddings: torch.Tensor  # [size, hidden_size]
-    deepstack: torch.Tensor  # [levels, media tokens, hidden_size]
+_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # what models call their mask of media
 
 
 class LanguageModel:
-    """It calls the text stack directly. The wrapper around that keeps one delta for everyone."""
+    """It runs the model's own `forward`, and puts rows in as that calls its text stack.
 
-    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
-        self._model = model
+    Positions are always given, since the model keeps one delta for everyone.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: Any, reuses_prefixes: bool) -> None:
+        self._model, self._identity = model, checkpoint.identity
         self._device, self._dtype = model.device, getattr(torch, checkpoint.identity.dtype)
-        self._levels = checkpoint.identity.deepstack_levels
-        self._hidden_size = checkpoint.identity.hidden_size
-        self._stack = getattr(model.model, checkpoint.family.language_module)
+        self._text_config = model.config.get_text_config()
+        self._media: tuple[torch.Tensor, Inputs] | None = None  # of the step that is running
+        getattr(*language_home(model)).register_forward_pre_hook(self._put_rows, with_kwargs=True)
+        taken = inspect.signature(model.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
+        self._types_name = next((name for name in _TOKEN_TYPES if name in taken), _TOKEN_TYPES[0])
         end = model.generation_config.eos_token_id
         # Without a generation_config.json, as for Qwen3.5, only the tokenizer names a turn's end.
         ends = [*(end if isinstance(end, list) else [end]), checkpoint.tokenizer.eos_token_id]
         size = checkpoint.identity.format.vocab_size
         self.end_ids = frozenset(each for each in ends if each is not None and 0 <= each < size)
-        # A recurrent or sliding layer has overwritten what it held for an earlier token.
-        self.can_cut_back = all(type(layer) is DynamicLayer for layer in self.new_cache().layers)
+        # A recurrent layer has overwritten what it held for an earlier token.
+        kinds = set(map(type, DynamicCache(config=self._text_config).layers))
+        self.reuses_prefixes = reuses_prefixes and kinds <= {
+            DynamicLayer,
+            DynamicSlidingWindowLayer,
+        }
 
     def new_cache(self, states: Sequence[torch.Tensor] = ()) -> Cache:
-        cache = DynamicCache(config=self._stack.config)
+        """For reuse, a sliding layer keeps every token too. Its mask hides the old ones."""
+        cache = DynamicCache(config=None if self.reuses_prefixes else self._text_config)
         for layer in range(len(states) // 2):
             cache.update(states[2 * layer], states[2 * layer + 1], layer)
         return cache
@@ -55,62 +64,60 @@ class LanguageModel:
 
     def room_for_rows(self, window: Window) -> torch.Tensor:
         """`[media tokens, row width]`, on the device, and not yet filled."""
-        shape = int(window.media_mask.sum()), (1 + self._levels) * self._hidden_size
+        shape = int(window.media_mask.sum()), self._identity.row_width
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def place(self, window: Window, rows: Sequence[Array] | torch.Tensor) -> Inputs:
-        """Copy each row to where the model reads it. Nothing of `rows` is kept or written to.
-
-        `rows` is every item's whole tensor, or else from `room_for_rows`.
-        """
-        counts = [each.rows.stop - each.rows.start for each in window.placements]
+        """`rows` is every item's whole tensor, which is not kept, or is from `room_for_rows`."""
         if isinstance(rows, torch.Tensor):
-            sources = list(torch.split(rows, counts))
+            own = rows
         else:
-            sources = [_borrow(rows[each.item][each.rows]) for each in window.placements]
-        embeddings = self._embed(window.token_ids)
-        deepstack = embeddings.new_empty(self._levels, sum(counts), self._hidden_size)
-        targets = torch.split(deepstack, counts, dim=1)
-        for placement, source, target in zip(window.placements, sources, targets, strict=True):
-            levels = source.to(self._device).view(len(source), -1, self._hidden_size).swapaxes(0, 1)
-            embeddings[placement.tokens] = levels[0]
-            target.copy_(levels[1:])
-        return Inputs(embeddings, deepstack)
+            own, first = self.room_for_rows(window), 0
+            for placement in window.placements:
+                source = _borrow(rows[placement.item][placement.rows])
+                own[first : (first := first + len(source))].copy_(source)
+        return own.unflatten(1, (-1, self._identity.hidden_size)).swapaxes(0, 1)
 
     def prefill(self, cache: Cache, window: Window, inputs: Inputs) -> torch.Tensor:
-        """The hidden state of the window's last prompt token."""
-        deepstack = {}
-        if inputs.deepstack.numel():
-            mask = torch.from_numpy(window.media_mask).to(self._device)
-            levels = list(inputs.deepstack)
-            deepstack = {"visual_pos_masks": mask[None], "deepstack_visual_embeds": levels}
-        hidden = self._forward(cache, inputs.embeddings, window.positions, **deepstack)
-        return hidden[window.stop - window.start - 1]
+        """The logits after the window's last token."""
+        mask, types = torch.from_numpy(window.media_mask).to(self._device), {}
+        if uncuttable := self._identity.format.uncuttable:
+            pads = [self._identity.format.pad_ids[modality] for modality in uncuttable]
+            # The model indexes these by a token's place in the whole prompt.
+            sees_run = np.pad(
+                window.media_mask & np.isin(window.token_ids, pads), (window.start, 0)
+            )
+            types[self._types_name] = torch.from_numpy(sees_run).to(self._device, torch.long)[None]
+        self._media = (mask, inputs) if window.placements else None
+        try:
+            return self._forward(cache, window.token_ids, window.positions, **types)
+        finally:
+            self._media = None
 
     def decode(self, cache: Cache, token_id: int, positions: Array) -> torch.Tensor:
-        return self._forward(cache, self._embed([token_id]), positions)[0]
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._model.lm_head(hidden)
-        return logits
-
-    def _embed(self, token_ids: Array | list[int]) -> torch.Tensor:
-        ids = torch.as_tensor(token_ids, device=self._device)
-        embeddings: torch.Tensor = self._stack.get_input_embeddings()(ids)
-        return embeddings
+        return self._forward(cache, [token_id], positions)
 
     def _forward(
-        self, cache: Cache, embeddings: torch.Tensor, positions: Array, **deepstack: Any
+        self, cache: Cache, token_ids: Array | list[int], positions: Array, **types: torch.Tensor
     ) -> torch.Tensor:
-        output = self._stack(
-            inputs_embeds=embeddings[None],
+        output = self._model(
+            input_ids=torch.as_tensor(token_ids, device=self._device)[None],
             position_ids=torch.from_numpy(positions).unsqueeze(-2).to(self._device),
             cache=cache,
             use_cache=True,
-            **deepstack,
+            **self._last_only,
+            **types,
         )
-        hidden: torch.Tensor = output.last_hidden_state[0]
-        return hidden
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits
+
+    def _put_rows(self, _: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if self._media:
+            mask, (main, *deepstack) = self._media
+            given["inputs_embeds"][0, mask] = main
+            if deepstack:
+                given |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": deepstack}
+        return args, given
 
 
 def _borrow(rows: Array) -> torch.Tensor:

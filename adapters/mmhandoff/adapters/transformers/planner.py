@@ -195,7 +195,7 @@ class Planner:
         resizer = getattr(processor, f"{modality}_processor")
         settings = resizer._merge_and_standardize_kwargs(**merged[f"{modality}s_kwargs"])
         resizer._validate_preprocess_kwargs(**settings)
-        design = PROCESSING[checkpoint.family.tower]
+        design = PROCESSING[str(checkpoint.family.tower)]
         return design(resizer, settings, checkpoint.config.vision_config)
 
 

@@ -14,6 +14,7 @@ from transformers.quantizers import AutoHfQuantizer
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
 from mmhandoff.adapters.models.quantisation import method_of, quantised_tensor
+from mmhandoff.adapters.transformers.stand_ins import Absent, Recorder, language_home
 from mmhandoff.core.errors import InvalidRequestError
 
 _WEIGHT_SCALE = re.compile(r"scale_inv|weight_scale|pre_quant_scale")
@@ -25,20 +26,24 @@ def open_checkpoint(backend: Backend) -> Checkpoint:
         raise InvalidRequestError("setting.invalid", message)
     device = _device(backend.device)
     dtype = "float32" if backend.dtype == "auto" and device.type == "cpu" else backend.dtype
-    return Checkpoint(backend.name, backend.folder, dtype)
+    return Checkpoint(backend.name, backend.folder, dtype, backend.allowed_types)
 
 
 def load_half(backend: Backend, checkpoint: Checkpoint, *, vision: bool) -> Any:
     """Models are built on the meta device, so what is deleted there is never read or held."""
-    family = checkpoint.family
-    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(checkpoint.config)]
+    with checkpoint.load_errors():
+        whole = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(checkpoint.config)]
+    gaps: list[tuple[Any, str]] = []
 
     def __init__(model: Any, config: Any) -> None:
         whole.__init__(model, config)
-        for name in (family.language_module,) if vision else family.vision_modules:
-            delattr(model.model, name)
+        home, language = language_home(model)
+        towers = dict(home.named_children()).keys() - {language, "lm_head"}
+        gaps[:] = [(home, name) for name in ([language] if vision else towers)]
+        for _, name in gaps:
+            delattr(home, name)
         if vision:
-            del model.lm_head
+            vars(model)["_modules"].pop("lm_head", None)
             model.all_tied_weights_keys = model._tied_weights_keys = {}
 
     # transformers finds a checkpoint's key renamings by the class's name and module.
@@ -63,7 +68,13 @@ def load_half(backend: Backend, checkpoint: Checkpoint, *, vision: bool) -> Any:
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
         _require_scales_used(checkpoint, report["unexpected_keys"], vision)
-        return model.to(_device(backend.device)).eval().requires_grad_(False)
+        model = model.to(_device(backend.device)).eval().requires_grad_(False)
+    place = model.device, getattr(torch, checkpoint.identity.dtype)
+    for home, name in gaps:
+        setattr(
+            home, name, Recorder(config.get_text_config(), *place) if vision else Absent(*place)
+        )
+    return model
 
 
 def _tower_config(checkpoint: Checkpoint) -> Any:
@@ -71,7 +82,7 @@ def _tower_config(checkpoint: Checkpoint) -> Any:
     if tensor := quantised_tensor(checkpoint.folder, checkpoint.family.vision_weights, vision=True):
         raise _quantised_tower(checkpoint, tensor)
     config = copy.deepcopy(checkpoint.config)
-    for part in (config, config.text_config):
+    for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
 
@@ -87,15 +98,16 @@ def _language_config(checkpoint: Checkpoint) -> Any:
 
 def _require_scales_used(checkpoint: Checkpoint, unused: Iterable[str], vision: bool) -> None:
     """transformers drops those that it has no place for, as of Qwen3-VL-MoE's FP8 experts."""
-    tower = tuple(f"model.{name}." for name in checkpoint.family.vision_modules)
+    tower = re.compile(checkpoint.family.vision_weights)
     for name in sorted(unused):
-        if _WEIGHT_SCALE.search(name) and name.startswith(tower) == vision:
+        if _WEIGHT_SCALE.search(name) and bool(tower.fullmatch(name)) == vision:
             refusal = _quantised_tower if vision else _cannot_run
             raise refusal(checkpoint, f"transformers would ignore {name}")
 
 
 def _quantisation_settings(config: Any) -> Any:
-    stated = (getattr(part, "quantization_config", None) for part in (config, config.text_config))
+    parts = config, config.get_text_config()
+    stated = (getattr(part, "quantization_config", None) for part in parts)
     return next(filter(None, stated), None)
 
 

@@ -47,7 +47,7 @@ class TrtllmEncoder:
             self.close()
             raise
         max_tokens = min(backend.limits.max_prompt_tokens, self._checkpoint.context_tokens - 1)
-        self._writer = _Writer(self._processor, self._checkpoint.family, max_tokens)
+        self._writer = _Writer(self._processor, self._checkpoint.identity.format, max_tokens)
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
 

@@ -14,8 +14,8 @@ from vllm.distributed import get_pp_group
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 
-from mmhandoff.adapters.models.families import FAMILIES
-from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, POSITIONS, ROWS
+from mmhandoff.adapters.models.families import family_of
+from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, POSITIONS, ROWS, STOCK
 
 if TYPE_CHECKING:
     _Stock = Any
@@ -84,7 +84,7 @@ class _GivenPositions(_GivenRows):
 
 
 for _type, _name in ARCHITECTURES.items():
-    _family = FAMILIES[_type]
+    _family = family_of(_type)
     _given = _GivenPositions if _family.position_scheme == "mrope" else _GivenRows
-    _stock = resolve_name(f"vllm.model_executor.models.{_family.vllm_class}")
+    _stock = resolve_name(f"vllm.model_executor.models.{STOCK[_type]}")
     globals()[_name] = type(_name, (_given, _stock), {"__module__": __name__})

@@ -19,11 +19,18 @@ ORDER = "mmhandoff_order"
 
 TOKENIZER_MODE = "mmhandoff"  # vLLM chooses a renderer by this
 
+STOCK = {
+    "qwen2_vl": "qwen2_vl.Qwen2VLForConditionalGeneration",
+    "qwen2_5_vl": "qwen2_5_vl.Qwen2_5_VLForConditionalGeneration",
+    "qwen3_vl": "qwen3_vl.Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration",
+    "smolvlm": "smolvlm.SmolVLMForConditionalGeneration",
+}
 # By model type: the name of a class that models.py makes.
 ARCHITECTURES = {
-    model_type: f"Handoff{family.vllm_class.rpartition('.')[2]}"
+    model_type: f"Handoff{STOCK[model_type].rpartition('.')[2]}"
     for model_type, family in FAMILIES.items()
-    if family.vllm_class
+    if family.vllm
 }
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from operator import attrgetter
 
+import numpy as np
+
 from mmhandoff.core import shapes
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import MAJOR, Handoff, Version
@@ -35,7 +37,7 @@ def version(version: Version) -> Iterator[Violation]:
 
 
 def features(handoff: Handoff) -> Iterator[Violation]:
-    """Unnamed, one would get past an older receiver. A mask has `retention.unsupported` for that."""
+    """Unnamed, one would get past an older receiver. A mask has a rule of its own for that."""
     named = (*handoff.version.required_features, shapes.PLAIN_PRUNING)
     if missing := [name for name in shapes.features_used(handoff) if name not in named]:
         message = f"the handoff uses {', '.join(map(repr, missing))}, which it does not require"
@@ -124,9 +126,11 @@ def prompt(handoff: Handoff, ids: Array) -> Iterator[Violation]:
         message = f"token ids are {ids.dtype} {list(ids.shape)} but must be a flat list of integers"
         yield Violation("prompt.token_out_of_range", message, "token_ids")
     elif ids.min() < 0 or ids.max() >= vocab_size:
-        index = ((ids < 0) | (ids >= vocab_size)).argmax()
-        yield Violation(
-            "prompt.token_out_of_range",
-            f"token {index} has id {ids[index]} but the vocabulary has {vocab_size}",
-            f"token_ids[{index}]",
-        )
+        # A pad needs no embedding, and Kimi K2.5's for video has none.
+        is_pad = np.isin(ids, list(handoff.model.format.pad_ids.values()))
+        for index in np.flatnonzero((ids < 0) | ((ids >= vocab_size) & ~is_pad))[:1]:
+            yield Violation(
+                "prompt.token_out_of_range",
+                f"token {index} has id {ids[index]} but the vocabulary has {vocab_size}",
+                f"token_ids[{index}]",
+            )

@@ -35,7 +35,7 @@ async def assisting(
     if (whole := pipeline.context.whole_items) and whole.pixels.used_bytes >= whole.pixels.size:
         raise OverloadedError("media.out_of_memory", "there is no room for pixels at present")
     conversation = replace(
-        conversation, modalities=conversation.modalities.union(assignment.modalities)
+        conversation, modalities=tuple(assignment.modalities) or conversation.modalities
     )
     is_whole = not assignment.HasField("steps")
     turns = pipeline.peers_turns.setdefault(current_request_id.get(), Turns())

@@ -21,7 +21,7 @@ from mmhandoff.adapters.interface import (
     TemplateInputs,
     Turn,
 )
-from mmhandoff.core import features, wire
+from mmhandoff.core import features, shapes, wire
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import (
     InternalError,
@@ -134,10 +134,17 @@ class Pipeline:
     def _options_for(self, conversation: Conversation) -> list[Options]:
         """One for each item."""
         backend, model = self.context.backend, self.context.backend.model
-        if conversation.pruning_rate and model.position_scheme != "mrope":
+        for part in conversation.media:
+            if (modality := part.origin.modality) not in (taken := model.format.pad_ids):
+                field = part.origin.field
+                message = f"{field} is {modality}, but this {model.family} takes {', '.join(taken)}"
+                raise InvalidRequestError("request.unsupported", message, field)
+        has_frames = model.position_scheme == "mrope" or shapes.label_side(model.format)
+        if conversation.pruning_rate and not has_frames:
             raise InvalidRequestError(
                 "pruning.unsupported",
-                f"video_pruning_rate needs mRoPE, but {model.family} has plain positions",
+                f"video_pruning_rate compares a video's frames, but {model.family} has neither a "
+                "grid nor a run for each",
                 "video_pruning_rate",
             )
         of_chat = backend.options_for(conversation.options, conversation.modalities)

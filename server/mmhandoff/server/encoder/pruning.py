@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmhandoff.core.handoff import Handoff, Item, Mrope, Span
+from mmhandoff.core.shapes import with_features
 from mmhandoff.core.tensor import Array, TensorHandle
 
 Mask = NDArray[np.bool_]
@@ -51,25 +52,27 @@ def _directions(rows: Array) -> Array:
 
 
 def prune(handoff: Handoff, masks: Sequence[Mask | None]) -> Handoff:
-    """Take the dropped pads out of a layout. Every token that is left keeps its position."""
-    if handoff.mrope is None or all(mask is None for mask in masks):
+    """Take the dropped pads out of a layout. Under mRoPE, each token left keeps its position."""
+    if all(mask is None for mask in masks):
         return handoff
     keep = np.ones(len(handoff.token_ids), np.bool_)
     for item, mask in zip(handoff.items, masks, strict=True):
         if mask is not None:
             keep[np.concatenate([np.arange(run.offset, run.stop) for run in item.runs])] = mask
     new_index = _counts_before(keep)
-    positions = TensorHandle.inline(handoff.mrope.positions.array()[:, keep])
-    num_dropped = len(keep) - new_index[-1]
-    return replace(
+    if mrope := handoff.mrope:
+        positions = TensorHandle.inline(mrope.positions.array()[:, keep])
+        mrope = Mrope(positions, (mrope.delta or 0) + len(keep) - new_index[-1])
+    pruned = replace(
         handoff,
         token_ids=tuple(np.array(handoff.token_ids)[keep].tolist()),
         items=tuple(
             _prune_item(item, mask, new_index)
             for item, mask in zip(handoff.items, masks, strict=True)
         ),
-        mrope=Mrope(positions, (handoff.mrope.delta or 0) + num_dropped),
+        mrope=mrope,
     )
+    return with_features(pruned)
 
 
 def _prune_item(item: Item, mask: Mask | None, new_index: list[int]) -> Item:

@@ -72,7 +72,7 @@ class Conversation:
     turns: list[tuple[str, str | list[str | MediaPart], Options]]  # as in `Turn`
     inputs: TemplateInputs
     media: list[MediaPart]  # in prompt order
-    modalities: frozenset[str]
+    modalities: tuple[str, ...]  # one for each item
     options: Options
     pruning_rate: float
     cache_salt: str
@@ -123,7 +123,7 @@ def read_chat(chat: chat_pb2.Chat, limits: Limits, max_tokens: int, shelf: Shelf
         turns,
         template_inputs.of_chat(chat),
         media,
-        frozenset(part.origin.modality for part in media),
+        tuple(part.origin.modality for part in media),
         options,
         chat.video_pruning_rate,
         chat.cache_salt,

@@ -12,6 +12,7 @@ from mmhandoff.adapters.interface import (
     Encoder,
     Expansion,
     FrameList,
+    HoldsPixels,
     Media,
     Options,
     Piece,
@@ -28,7 +29,7 @@ from mmhandoff.server.encoder.failures import miscount
 from mmhandoff.transport.budget import Budget
 from mmhandoff.transport.threads import outlast
 
-# Such a back end does not say what it holds. This is two RGB frames of 16x16, in float32.
+# For a back end that does not say what it holds. This is two RGB frames of 16x16, in float32.
 _BYTES_PER_PATCH = 2 * 3 * 16 * 16 * 4
 
 StoreBlock = Callable[[Array, int], None]  # with its first row
@@ -66,7 +67,8 @@ class WholeItems:
         grid = expansion.grid
         if share := await self.pixels.take(0):
             held.callback(share.release)
-            share.resize(grid.t * grid.h * grid.w * _BYTES_PER_PATCH)
+            estimate = grid.t * grid.h * grid.w * _BYTES_PER_PATCH
+            share.resize(blocks.held_bytes if isinstance(blocks, HoldsPixels) else estimate)
         tower = _Tower(blocks, grid.t, self._backend.model, store)
         return Plan(
             expansion=expansion,

@@ -1,0 +1,64 @@
+"""What takes the place of the half that is not loaded, so that the model's own `forward` runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from mmhandoff.core.errors import InternalError
+
+_LANGUAGE_NAMES = ("language_model", "text_model")
+
+
+def language_home(model: Any) -> tuple[Any, str]:
+    """The module that holds the language model beside the towers, and its name for it."""
+    for home in (getattr(model, "model", None), model):
+        for name in _LANGUAGE_NAMES:
+            if hasattr(home, name):
+                return home, name
+    raise ValueError(f"{type(model).__name__} has no {' or '.join(_LANGUAGE_NAMES)}")
+
+
+class Absent(torch.nn.Module):
+    """A tower, of which `forward` asks only where it is."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.device, self.dtype = device, dtype
+
+
+class _Reached(Exception):
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = given
+
+
+class Recorder(Absent):
+    """A language model that ends the forward pass. Its embeddings are NaN, so rows stand out."""
+
+    def __init__(self, config: Any, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.config = config
+
+    def embed_tokens(self, ids: torch.Tensor) -> torch.Tensor:
+        shape = *ids.shape, self.config.hidden_size
+        return torch.full(shape, torch.nan, device=self.device, dtype=self.dtype)
+
+    def get_input_embeddings(self) -> Any:
+        return self.embed_tokens
+
+    def get_per_layer_inputs(self, *_: Any) -> None:
+        """Gemma's come from the token ids, so prefill makes them."""
+
+    def forward(self, *_: Any, **given: Any) -> NoReturn:
+        raise _Reached(given)
+
+
+def language_inputs(model: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a model whose language model is a `Recorder` gives that."""
+    try:
+        model(**inputs, use_cache=False)
+    except _Reached as reached:
+        return reached.given
+    raise InternalError("internal.failure", "the model did not call its language model")

@@ -1,0 +1,182 @@
+"""The shared path: an item goes whole through the model's own processor and forward pass.
+
+It is put alone into a prompt. Its text is what the processor writes there, and its rows are what
+the model then hands its language model at those pads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmhandoff.adapters.interface import Expansion, Media, Options, SampledVideo
+from mmhandoff.adapters.models import options, video
+from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
+from mmhandoff.adapters.models.template import placeholder_part
+from mmhandoff.adapters.transformers.device import watching
+from mmhandoff.adapters.transformers.stand_ins import language_inputs
+from mmhandoff.adapters.transformers.threads import one_core
+from mmhandoff.adapters.transformers.towers import write_rows
+from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
+from mmhandoff.core.handoff import Grid
+from mmhandoff.core.limits import Limits
+from mmhandoff.core.tensor import ROW_DTYPES, Array
+from mmhandoff.media import decode_audio, decode_image
+
+_SPANS = "text_replacement_offsets"
+_TAIL_SECONDS = 0.1  # a feature extractor may leave out less than this as an unfinished frame
+
+
+class PendingRows(Iterator[Array]):
+    """One block, which the tower makes when it is asked for."""
+
+    def __init__(self, run: Callable[[], Array], held_bytes: int) -> None:
+        self._runs, self.held_bytes = [run], held_bytes
+
+    def __next__(self) -> Array:
+        if not self._runs:
+            raise StopIteration
+        return self._runs.pop()()
+
+
+class WholeItem:
+    def __init__(self, checkpoint: Checkpoint, processor: Any, model: Any, limits: Limits) -> None:
+        self._checkpoint, self._processor, self._model = checkpoint, processor, model
+        self._limits, self._identity = limits, checkpoint.identity
+
+    def prepare(self, media: Media, given: Options) -> tuple[Expansion, PendingRows]:
+        modality, times = media.modality, tuple[float, ...]()
+        if modality == "video" or isinstance(media.content, SampledVideo):
+            inputs, times = self._video(media.content, given)
+        elif modality == "audio":
+            inputs = self._audio(media.content)
+        else:
+            inputs = self._image(media.content, given)
+        [[first, *others]] = inputs.pop(_SPANS)
+        is_pad = inputs["input_ids"][0] == self._identity.format.pad_ids[modality]
+        pads = is_pad.nonzero()[:, 0].numpy()
+        if not (pads := pads[: len(pads) // (1 + len(others))]).size:
+            message = f"the model's processor makes no tokens of this {modality}; is it too short?"
+            raise InvalidRequestError("media.unprocessable", message)
+        grid = self._grid(modality, inputs, pads)
+        expansion = Expansion(
+            modality=modality,
+            text=first["replacement"],
+            grid=grid,
+            timestamps=self._group_times(times, grid.t) if times else (),
+        )
+        rows = PendingRows(lambda: self._run(inputs, is_pad, len(pads)), _num_bytes(inputs))
+        return expansion, rows
+
+    def _image(self, data: bytes | bytearray, given: Options) -> Any:
+        image, own = Image.fromarray(decode_image(data, self._limits)), dict(given)
+        options.require_no_growth(self._processor, given, "image")
+        count = 2 if own.pop(options.AMONG_OTHERS, False) else 1
+        inputs = self._process("image", count, images=[[image] * count], **own)
+        self._limits.enforce("image_pixels", _num_pixels(inputs) // count, "pixels after resizing")
+        return inputs
+
+    def _video(
+        self, content: bytes | bytearray | SampledVideo, given: Options
+    ) -> tuple[Any, tuple[float, ...]]:
+        resizer = self._processor.video_processor
+        clip = video.sample(content, given, resizer, self._checkpoint.family, self._limits)
+        given = options.for_frames(resizer, given, len(clip.times))
+        options.require_no_growth(self._processor, given, "video")
+        frames, group = clip.frames, video.frames_per_group(resizer)
+        if self._checkpoint.has_grids:
+            frames = video.fill_first_group(frames, group)
+
+        def process(chosen: Array) -> Any:
+            described = {"video_metadata": [video.metadata(clip)], **options.after_sampling(given)}
+            return self._process(
+                "video", 1, videos=[chosen], input_data_format="channels_last", **described
+            )
+
+        # Unless its size bounds the whole, each group may be enlarged as much as the first.
+        if len(frames) > group and not options.area_bounds(resizer):
+            pixels = _num_pixels(process(frames[:group])) * len(frames) // group
+            self._limits.enforce("video_pixels", pixels, "pixels after resizing")
+        inputs = process(frames)
+        self._limits.enforce("video_pixels", _num_pixels(inputs), "pixels after resizing")
+        return inputs, clip.times
+
+    def _audio(self, data: bytes | bytearray) -> Any:
+        """A feature extractor cuts long audio short without a word, so its end is put to a test."""
+        rate = self._processor._audio_processor.sampling_rate
+        samples = decode_audio(data, rate, self._limits)
+        altered = samples.copy()
+        altered[-int(rate * _TAIL_SECONDS) :: 2] += 0.5
+        inputs, other = (
+            self._process("audio", 1, audio=[each], sampling_rate=rate)
+            for each in (samples, altered)
+        )
+        if len(samples) > rate and all(map(torch.equal, _floats(inputs), _floats(other))):
+            raise LimitExceededError(
+                "limit.audio_seconds",
+                f"the audio lasts {len(samples) / rate:.1f} s, and the model's processor would "
+                "drop its end; send it in shorter parts, which for most models means 30 s",
+            )
+        return inputs
+
+    def _process(self, modality: str, count: int, **given: Any) -> Any:
+        turn = {"role": "user", "content": [placeholder_part(modality)] * count}
+        text = self._processor.apply_chat_template([turn], tokenize=False)
+        try:
+            with one_core():
+                return self._processor(
+                    text=text, return_tensors="pt", **{f"return_{_SPANS}": True}, **given
+                )
+        except (ValueError, RuntimeError, ZeroDivisionError, IndexError) as error:
+            message = f"the model's processor refuses this {modality}: {first_line(error)}"
+            raise InvalidRequestError("media.unprocessable", message) from None
+
+    def _grid(self, modality: str, inputs: Any, pads: Array) -> Grid:
+        """Where rows are not cells, one with a step for each frame group. No handoff has it."""
+        num_runs = 1 + np.count_nonzero(np.diff(pads) != 1)
+        if modality == "video" and num_runs > 1 and not self._checkpoint.family.frames:
+            raise InvalidRequestError(
+                "model.unsupported",
+                f"the model's processor writes a video as {num_runs} runs, so its family must be "
+                "registered with a FrameFormat",
+            )
+        if self._checkpoint.has_grids:
+            return Grid(*inputs[f"{modality}_grid_thw"][0].tolist())
+        steps = int(num_runs) if modality == "video" else 1
+        return Grid(steps, 1, len(pads) // steps)
+
+    def _group_times(self, times: tuple[float, ...], num_groups: int) -> tuple[float, ...]:
+        """That of each group's first frame."""
+        starts = times[:: video.frames_per_group(self._processor.video_processor)]
+        if len(starts) == num_groups:
+            return starts
+        return tuple(times[number * len(times) // num_groups] for number in range(num_groups))
+
+    @torch.inference_mode()
+    def _run(self, inputs: Any, is_pad: torch.Tensor, num_rows: int) -> Array:
+        model = self._model
+        with watching(model.device):
+            given = language_inputs(model, inputs.to(model.device, dtype=model.dtype))
+            embeddings, is_pad = given["inputs_embeds"][0], is_pad.to(model.device)
+            if not embeddings[~is_pad].isnan().all():
+                message = "the model also puts rows at tokens that are not pads"
+                raise InternalError("rows.count_mismatch", message)
+            levels = [embeddings[is_pad], *(given.get("deepstack_visual_embeds") or ())]
+            rows = np.empty((num_rows, self._identity.row_width), ROW_DTYPES[self._identity.dtype])
+            return write_rows([level[:num_rows] for level in levels], [num_rows], [rows])[0]
+
+
+def _floats(inputs: Any) -> list[torch.Tensor]:
+    return [each for each in inputs.values() if torch.is_tensor(each) and each.is_floating_point()]
+
+
+def _num_bytes(inputs: Any) -> int:
+    return sum(each.nbytes for each in inputs.values() if torch.is_tensor(each))
+
+
+def _num_pixels(inputs: Any) -> int:
+    return sum(each.numel() for each in _floats(inputs)) // 3

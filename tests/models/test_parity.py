@@ -1,0 +1,72 @@
+"""Every listed model type, through both services, against unmodified transformers."""
+
+import pytest
+
+from mmhandoff.adapters.models.families import FAMILIES
+from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
+from tests.support.chats import ask, audio, image, turn, video
+from tests.support.oracle import differences
+from tests.support.services import here
+
+QUICK = ("gemma4", "glm4v", "internvl", "llava_onevision", "qwen2_audio")  # in `make test`
+TYPES = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES]
+CHUNK_TOKENS = (1, 7, 64, 4096)
+
+
+def items(files, modality, seed=0):
+    """Two of different shapes. transformers stacks videos, so those have as many frames."""
+    if modality == "image":
+        return image(files.picture(seed, 192, 96)), image(files.picture(seed + 1, 32, 96))
+    if modality == "audio":
+        return audio(files.sound(seed, 1.3)), audio(files.sound(seed + 1, 0.6))
+    sizes = enumerate([(96, 64), (64, 64)], seed)
+    return tuple(video(files.clip(number, *size, count=8, rate=4)) for number, size in sizes)
+
+
+def chat(first, second):
+    return ask("Compare:", first, " and ", second, "them")
+
+
+def others(files, modalities):
+    """Text alone, one item in a later turn, and an item of each kind."""
+    lone = [items(files, modality)[0] for modality in modalities]
+    earlier = [turn("user", "What is this?"), turn("assistant", "A video")]
+    yield ask("What is in this?")
+    yield {"messages": [*earlier, turn("user", lone[0], "And this?")], "max_tokens": 4}
+    if len(lone) > 1:
+        yield ask(*lone, "Compare them")
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+async def test_a_listed_type_matches_transformers(tiny, files, model_type):
+    model, modalities = tiny(model_type), FAMILIES[model_type].modalities
+    assert tuple(model.encoder.model.format.pad_ids) == modalities
+    engine = model.new_engine(prefix_cache_bytes=1 << 30)
+    async with here(model.encoder, engine) as client:
+
+        async def agrees(request, expected, chunk_tokens=16):
+            engine.chunk_tokens = chunk_tokens
+            answer = await client.chat(request).result()
+            assert differences(answer, expected) == [], f"in chunks of {chunk_tokens}"
+            return answer
+
+        for request in others(files, modalities):
+            await agrees(request, model.oracle.answer(request))
+        for modality in modalities:
+            request = chat(*items(files, modality))
+            expected = model.oracle.answer(request)
+            for chunk_tokens in CHUNK_TOKENS:
+                engine._prefixes = PrefixCache(1 << 30)
+                answer = await agrees(request, expected, chunk_tokens)
+
+            # With room for the prompt only as far as the middle of its last run.
+            run = answer.handoff.items[-1].runs[-1]
+            room = run.offset + run.length // 2
+            token_bytes = engine._prefixes.num_bytes // len(expected.prompt)
+            engine._prefixes = PrefixCache(room * token_bytes)
+            hits = [(await agrees(request, expected)).usage.cached_tokens for _ in range(2)]
+            legal = run.offset if modality in engine.model.format.uncuttable else room
+            assert hits == [0, legal * engine.prefix_reuse]
+
+            wrong = await client.chat(chat(*items(files, modality, seed=2))).result()
+            assert "logprobs" in differences(wrong, expected), "the comparison must be able to fail"
