@@ -187,8 +187,8 @@ async def test_an_encoders_error_reaches_the_caller_with_its_rule(chat, files):
             (ask(video(url)), "media.host_not_allowed"),
             (ask(video(files.clip()), mm_processor_kwargs={"fsp": 2}), "options.unsupported"),
             (ask({"type": "image_url", "uuid": "a"}), "media.uuid_unknown"),
-            (ask(sound), "request.unsupported"),
-            (ask({"type": "audio_url", "audio_url": {"url": url}}), "request.unsupported"),
+            (ask(sound), "request.unsupported.* is audio, but"),
+            (ask({"type": "audio_url", "audio_url": {"url": url}}), "is audio, but"),
             (ask("a" * 20000), "limit.prompt_tokens"),
         ]:
             with pytest.raises(openai.BadRequestError, match=rule):

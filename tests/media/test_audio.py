@@ -212,6 +212,13 @@ def test_a_file_with_no_usable_sound_is_refused_with_the_cause(make, rule, phras
         read(make())
 
 
+def test_an_index_that_gives_a_packet_gigabytes_is_damage_and_not_overload():
+    data = bytearray(sound("m4a"))
+    data[data.rindex(b"stsz") + 16 + 4 * 10] = 0x30
+    with refused("media.damaged", "index", kind=InvalidRequestError):
+        read(data)
+
+
 def test_silence_is_sound():
     assert np.array_equal(read(wav(bytes(3200), stated=0)), np.zeros(1600))
 

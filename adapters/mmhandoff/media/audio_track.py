@@ -113,11 +113,14 @@ class AudioTrack:
 
     def _packets(self) -> Iterator[AudioPacket | None]:
         """The last is None, which drains the decoder."""
-        for packet in self._container.demux(self._stream):
-            if self._is_stuffed(packet):
-                raise damaged(f"in a packet of {packet.size} bytes, which is not one frame")
-            if packet.size:
-                yield packet
+        try:
+            for packet in self._container.demux(self._stream):
+                if self._is_stuffed(packet):
+                    raise damaged(f"in a packet of {packet.size} bytes, which is not one frame")
+                if packet.size:
+                    yield packet
+        except av.error.MemoryError as error:  # FFmpeg's answer to a size that cannot be right
+            raise damaged("in its index, which gives a packet an impossible size") from error
         yield None
 
     def _is_stuffed(self, packet: AudioPacket) -> bool:

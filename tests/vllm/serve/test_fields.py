@@ -86,7 +86,9 @@ async def test_a_part_is_refused_by_name(front, host, files, picture):
     elsewhere = f"http://{host.address.replace('127.0.0.1', 'localhost')}/{files.picture().name}"
     cases = [
         ([{"type": "image_embeds", "image_embeds": "AAAA"}], "image_embeds"),
-        ([{"type": "audio_url", "audio_url": {"url": picture}}], "audio_url"),
+        ([{"type": "audio_url", "audio_url": {"url": picture}}], "is audio, but"),
+        ([{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}], "is audio"),
+        ([{"type": "audio_embeds", "audio_embeds": "AAAA"}], "audio_embeds"),
         ([{"type": "image_url", "image_url": {"url": ""}}], "has no URL"),
         ([{"type": "image_embeds", "image_embeds": "AAAA", "uuid": "a"}], "image_embeds"),
         ([image(picture) | {"resized_height": 64}], "resized_height"),
