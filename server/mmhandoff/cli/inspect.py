@@ -23,7 +23,7 @@ from mmhandoff.cli.terminal import (
     needing,
     print_json,
 )
-from mmhandoff.core import Item, Violation
+from mmhandoff.core import Handoff, Violation, shapes
 from mmhandoff.core.tensor import Array
 from mmhandoff.diagnostics import inspection
 from mmhandoff.diagnostics.prompt import Prompt, Role, read_prompt, stretches
@@ -36,9 +36,11 @@ _WRONG = len(Role)
 _LETTERS = {
     Role.TEXT: (".", "dim"),
     Role.TIMESTAMP: ("t", "yellow"),
+    Role.LABEL: ("l", "yellow"),
     Role.MARKER: ("|", "bold"),
     Role.IMAGE: ("I", "black on green"),
     Role.VIDEO: ("V", "black on cyan"),
+    Role.AUDIO: ("A", "black on magenta"),
     _WRONG: ("!", "bold white on red"),
 }
 _LONGEST_IN_FULL = 12
@@ -74,7 +76,8 @@ def inspect(
     else:
         page = Page()
         _show_prompt(page, prompt, is_wrong)
-        _show_items(page, prompt.handoff.items if prompt.handoff else ())
+        if prompt.handoff:
+            _show_items(page, prompt.handoff)
         _show_rules(page, faults, unjudged, is_dump=not prompt.handoff)
     if faults:
         raise typer.Exit(FAULT)
@@ -95,7 +98,7 @@ def _show_prompt(page: Page, prompt: Prompt, is_wrong: Array) -> None:
         ("positions", positions),
     ]
     if handoff := prompt.handoff:
-        model = handoff.model
+        model, required = handoff.model, handoff.version.required_features
         levels = f" and {counted(model.deepstack_levels, 'deepstack level')}"
         rows = f"{model.dtype} rows of {model.hidden_size:,}{levels * bool(model.deepstack_levels)}"
         row_bytes = sum(inspection.num_bytes(item.rows) or 0 for item in handoff.items)
@@ -110,6 +113,7 @@ def _show_prompt(page: Page, prompt: Prompt, is_wrong: Array) -> None:
                 "protocol",
                 inspection.version_of(handoff) + ", with a cache salt" * bool(handoff.cache_salt),
             ),
+            *[("requires", ", ".join(required))] * bool(required),
             *[("extensions", ", ".join(sorted(handoff.extensions)))] * bool(handoff.extensions),
         ]
     page.facts(facts)
@@ -120,7 +124,8 @@ def _show_prompt(page: Page, prompt: Prompt, is_wrong: Array) -> None:
         page.facts([("key", _key(prompt.roles, is_wrong))])
 
 
-def _show_items(page: Page, items: tuple[Item, ...]) -> None:
+def _show_items(page: Page, handoff: Handoff) -> None:
+    items, prompt_format = handoff.items, handoff.model.format
     for number, item in enumerate(items[:_MAX_ITEMS]):
         page.line()
         pruned = ", pruned" * (item.retention_mask is not None)
@@ -136,6 +141,13 @@ def _show_items(page: Page, items: tuple[Item, ...]) -> None:
                 "none" if g.timestamp is None else f"{round(g.timestamp, 3):g}" for g in item.groups
             ]
             facts.append(("seconds", " ".join(_abridged(times, _MAX_TIMES))))
+        if item.groups and (side := prompt_format.frame_label):
+            facts.append(("labels", side if side == "none" else f"{side} each frame group"))
+        if item.retention_mask is not None and prompt_format.spatial_merge_size > 0:
+            kept = int.from_bytes(item.retention_mask, "little").bit_count()
+            facts.append(("kept", f"{kept:,} of {shapes.num_cells(item, prompt_format):,} rows"))
+        if item.modality in prompt_format.uncuttable:
+            facts.append(("cuts", "none inside a run, where the model attends both ways"))
         if any(group.time_offset for group in item.groups):
             offsets = [str(group.time_offset) for group in item.groups]
             facts.append(("time axis", " ".join(_abridged(offsets, _MAX_TIMES))))

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from mmhandoff.client import Answer, Delta
 from mmhandoff.core import Handoff, Item, to_bytes
-from mmhandoff.diagnostics.wording import counted
+from mmhandoff.diagnostics.wording import counted, size_of
 
 _STAGES = (
     "upload",
@@ -98,7 +98,7 @@ def summary(answer: Answer) -> str:
 
 
 def describe_runs(item: Item) -> str:
-    text = f"grid {item.grid}, {counted(len(item.runs), 'run')}"
+    text = f"{size_of(item)}, {counted(len(item.runs), 'run')}"
     if not (lengths := sorted({run.length for run in item.runs})):
         return text
     return f"{text} of {lengths[0]:,}" + f" to {lengths[-1]:,}" * (len(lengths) > 1)

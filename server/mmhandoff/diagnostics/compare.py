@@ -12,17 +12,25 @@ import numpy as np
 
 from mmhandoff.core import Item
 from mmhandoff.core.tensor import Array
-from mmhandoff.diagnostics.prompt import Prompt, Role, inline_array, stretches
+from mmhandoff.diagnostics.prompt import (
+    LABELS,
+    PADS,
+    Prompt,
+    Role,
+    inline_array,
+    occurrences,
+    stretches,
+)
 from mmhandoff.diagnostics.vocabulary import Vocabulary
-from mmhandoff.diagnostics.wording import counted
+from mmhandoff.diagnostics.wording import counted, size_of
 
 SAME, DIFFERS, NOT_COMPARED = "same", "differs", "not compared"
 
 _KINDS = {
     Role.TIMESTAMP: "timestamp token",
+    Role.LABEL: "label token",
     Role.MARKER: "marker",
-    Role.IMAGE: "pad",
-    Role.VIDEO: "pad",
+    **dict.fromkeys(PADS.values(), "pad"),
 }
 _ROWS_AT_ONCE = 256
 _BEFORE, _AFTER = 6, 10  # tokens of context; one that repeats counts once
@@ -73,6 +81,7 @@ def compare(a: Prompt, b: Prompt, tolerance: float = 0.0) -> dict[str, Finding]:
         "delta": _delta(a, b),
         "model": _model(a, b),
         "grids": _grids(a, b),
+        "pruning": _pruning(a, b),
         "rows": _rows(a, b, tolerance),
     }
 
@@ -129,9 +138,9 @@ def _surplus(ours: Prompt, theirs: Prompt, start: int, tail: int) -> Counter[str
     roles = np.zeros_like(ours.ids) if ours.roles is None else ours.roles
     turn = np.ones_like(ours.ids)
     for role, span in stretches(roles):
-        if role == Role.TIMESTAMP:
+        if role in LABELS:
             with_marker = ours.ids[span.offset : span.stop + 1]
-            turn[span.offset : span.stop] = 2 * _holds(theirs.ids, with_marker)
+            turn[span.offset : span.stop] = 2 * bool(occurrences(theirs.ids, with_marker))
     kinds: Counter[str] = Counter()
     order = start + np.argsort(turn[start:stop], kind="stable")
     for token, role in zip(ours.ids[order].tolist(), roles[order].tolist(), strict=True):
@@ -139,13 +148,6 @@ def _surplus(ours: Prompt, theirs: Prompt, start: int, tail: int) -> Counter[str
             owed[token] -= 1
             kinds[_KINDS.get(role, "other")] += 1
     return kinds
-
-
-def _holds(ids: Array, part: Array) -> bool:
-    starts = np.flatnonzero(ids[: max(len(ids) - len(part) + 1, 0)] == part[0])
-    for step, token in enumerate(part):
-        starts = starts[ids[starts + step] == token]
-    return bool(starts.size)
 
 
 def _tally(kinds: Counter[str], how: str) -> str:
@@ -254,7 +256,34 @@ def _grids(a: Prompt, b: Prompt) -> Finding:
 
 def _shape(item: Item) -> str:
     step = "" if item.seconds_per_step is None else f" at {item.seconds_per_step} s a step"
-    return f"{item.modality} {item.grid}{step}"
+    return f"{item.modality} {size_of(item).removeprefix('grid ')}{step}"
+
+
+def _pruning(a: Prompt, b: Prompt) -> Finding:
+    """Under plain positions, the same tokens can stand for other cells."""
+    ours, theirs = (
+        [item.retention_mask for item in each.handoff.items] if each.handoff else []
+        for each in (a, b)
+    )
+    if not any([*ours, *theirs]):
+        return Finding(NOT_COMPARED, "neither side has a retention mask")
+    if not (a.handoff and b.handoff):
+        return _absent(a.handoff, b.handoff, "a retention mask")
+    if len(ours) != len(theirs):
+        return Finding(NOT_COMPARED, "the sides have different numbers of items")
+    if ours == theirs:
+        return Finding(SAME, counted(sum(map(bool, ours)), "pruned item"))
+    number = _first_unequal(ours, theirs)
+    first, second = ours[number], theirs[number]
+    if first is None or second is None:
+        message = f"item {number} is pruned only in {'B' if first is None else 'A'}"
+    elif changed := int.from_bytes(first, "little") ^ int.from_bytes(second, "little"):
+        cell = (changed & -changed).bit_length() - 1
+        side = "A" if int.from_bytes(first, "little") >> cell & 1 else "B"
+        message = f"cell {cell} of item {number} is kept only in {side}"
+    else:
+        message = f"item {number} has a mask of {len(first)} bytes in A and {len(second)} in B"
+    return Finding(DIFFERS, message, details={"item": number})
 
 
 def _rows(a: Prompt, b: Prompt, tolerance: float) -> Finding:

@@ -11,11 +11,12 @@ import numpy as np
 from mmhandoff.core import Handoff, InlineBytes, Lease, Span, TensorHandle, Violation, to_bytes
 from mmhandoff.core.positions import implied_positions
 from mmhandoff.core.rules import every_violation
+from mmhandoff.core.shapes import NO_GRID
 from mmhandoff.core.tensor import DTYPES, Array
-from mmhandoff.diagnostics.prompt import Prompt, Role, covered, stretches
+from mmhandoff.diagnostics.prompt import LABELS, Prompt, Role, covered, stretches
 from mmhandoff.diagnostics.wording import counted
 
-ROLE_NAMES = ("text", "timestamp", "marker", "image pad", "video pad")
+ROLE_NAMES = ("text", "timestamp", "label", "marker", "image pad", "video pad", "audio pad")
 
 
 def judge(prompt: Prompt) -> tuple[list[Violation], dict[str, str]]:
@@ -28,36 +29,41 @@ def _faults_of_dump(prompt: Prompt) -> Iterator[Violation]:
     if prompt.positions is not None and (length := prompt.positions.shape[1]) != len(prompt.ids):
         message = f"positions cover {length} tokens but the prompt has {len(prompt.ids)}"
         yield Violation("mrope.length_mismatch", message, "positions")
-    if prompt.roles is None or not prompt.stamps_videos:
+    if prompt.roles is None or prompt.video_label is None:
         return
-    unstamped = _unstamped_runs(prompt.roles)
-    for run in unstamped:
-        message = f"the video's run {run} has no timestamp before it; was the prompt rebuilt?"
+    label, side = ROLE_NAMES[prompt.video_label], "after" if prompt.label_follows else "before"
+    unlabelled = _unlabelled_runs(prompt)
+    for run in unlabelled:
+        message = f"the video's run {run} has no {label} {side} it; was the prompt rebuilt?"
         yield Violation("timestamps.tokens_missing", message, f"token_ids[{run.offset}]")
-    spelt = sum(role == Role.TIMESTAMP for role, _ in stretches(prompt.roles))
+    spelt = sum(role in LABELS for role, _ in stretches(prompt.roles))
     listed = sum(map(len, prompt.timestamps or []))
-    if not unstamped and prompt.timestamps and listed != spelt:
-        message = f"the dump lists {counted(listed, 'timestamp')} but its prompt spells {spelt}"
+    if not unlabelled and prompt.timestamps and listed != spelt:
+        found = f"spells {spelt}" if label == "timestamp" else f"has {counted(spelt, label)}"
+        message = f"the dump lists {counted(listed, 'timestamp')} but its prompt {found}"
         yield Violation("groups.count_mismatch", message, "timestamps")
 
 
-def _unstamped_runs(roles: Array) -> list[Span]:
-    found = [each for each in stretches(roles) if each[0] != Role.MARKER]
-    before = [Role.TEXT, *(role for role, _ in found)]
+def _unlabelled_runs(prompt: Prompt) -> list[Span]:
+    if prompt.roles is None or prompt.video_label is None:
+        return []
+    found = [each for each in stretches(prompt.roles) if each[0] != Role.MARKER]
+    roles = [role for role, _ in found]
+    neighbours = [*roles[1:], Role.TEXT] if prompt.label_follows else [Role.TEXT, *roles]
     return [
         span
-        for (role, span), previous in zip(found, before, strict=False)
-        if role == Role.VIDEO and previous != Role.TIMESTAMP
+        for (role, span), neighbour in zip(found, neighbours, strict=False)
+        if role == Role.VIDEO and neighbour not in LABELS
     ]
 
 
 def wrong_tokens(prompt: Prompt, faults: list[Violation]) -> Array:
-    """Those with a wrong position, on which runs and pads disagree, or that lack a timestamp."""
+    """Those with a wrong position, on which runs and pads disagree, or that lack a label."""
     handoff, length = prompt.handoff, len(prompt.ids)
     if prompt.roles is None:
         return np.zeros(length, np.bool_)
     if not handoff:
-        return covered(_unstamped_runs(prompt.roles) if prompt.stamps_videos else [], length)
+        return covered(_unlabelled_runs(prompt), length)
     if any(fault.rule == "mrope.position_mismatch" for fault in faults):
         implied, _ = implied_positions(handoff.model.format, handoff.items, length)
         return np.asarray((implied != prompt.positions).any(axis=0))
@@ -80,16 +86,22 @@ def record(prompt: Prompt, faults: list[Violation], unjudged: dict[str, str]) ->
         return facts
     return facts | {
         "version": version_of(handoff),
+        "required_features": handoff.version.required_features,
         "model": {"name": handoff.model.name, **handoff.model.facts()},
         "layout_bytes": layout_bytes(handoff),
         "extensions": {name: len(value) for name, value in handoff.extensions.items()},
         "items": [
             {
                 "modality": item.modality,
-                "grid": [item.grid.t, item.grid.h, item.grid.w],
+                "grid": None if item.grid == NO_GRID else [item.grid.t, item.grid.h, item.grid.w],
+                "gridless_rows": item.gridless_rows or None,
                 "runs": [_pair(run) for run in item.runs],
                 "timestamps": [group.timestamp for group in item.groups],
+                "labels": [
+                    _pair(span) for group in item.groups if (span := group.timestamp_tokens)
+                ],
                 "pruned": item.retention_mask is not None,
+                "uncuttable": item.modality in handoff.model.format.uncuttable,
                 "rows": {
                     "dtype": item.rows.dtype,
                     "shape": item.rows.shape,

@@ -17,16 +17,19 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from mmhandoff.core import InvalidRequestError, Violation
+from mmhandoff.core.shapes import frame_of
 from mmhandoff.core.tensor import Array
-from mmhandoff.diagnostics.prompt import Prompt, Role, stretches
+from mmhandoff.diagnostics.prompt import LABELS, PADS, Prompt, Role, stretches
 from mmhandoff.diagnostics.wording import counted, printable
 
 _COLOURS = {
     Role.TEXT: "#c3c9d1",
     Role.TIMESTAMP: "#f0a422",
+    Role.LABEL: "#f0a422",
     Role.MARKER: "#252b33",
     Role.IMAGE: "#2ba58a",
     Role.VIDEO: "#3f83d4",
+    Role.AUDIO: "#9467c9",
 }
 _RED, _INK, _MUTED = "#d92b3a", "#252b33", "#68717d"
 _STYLE: Any = {
@@ -127,6 +130,9 @@ def _heading(
     if runs := prompt.runs:
         facts.append(f"{counted(sum(run.length for run in runs), 'row')}")
         facts[-1] += f" in {counted(len(runs), 'run')}"
+    if (handoff := prompt.handoff) and (whole := handoff.model.format.uncuttable):
+        count = sum(len(item.runs) for item in handoff.items if item.modality in whole)
+        facts += [f"{count:,} uncuttable"] * bool(count)
     if prompt.delta:
         facts.append(f"delta {prompt.delta:,}")
     family = f"{prompt.handoff.model.family:.30}: " if prompt.handoff else ""
@@ -140,7 +146,12 @@ def _heading(
     key = [Patch(color=_COLOURS[role], label=role.name.lower()) for role in Role if role in roles]
     key += [Patch(color=_RED, label="wrong")] * bool(is_wrong.any())
     head.legend(
-        handles=key, loc="upper right", ncols=6, frameon=False, handlelength=1, columnspacing=1.1
+        handles=key,
+        loc="upper right",
+        ncols=4 if len(key) > 6 else 6,
+        frameon=False,
+        handlelength=1,
+        columnspacing=1.1,
     )
 
 
@@ -149,10 +160,10 @@ def _band(band: Axes, roles: Array, is_wrong: Array, view: range) -> None:
     seen = stretches(roles[view.start : view.stop])
     seen = seen[:: 1 + len(seen) // _MOST_STRETCHES]
     edge = 0 if len(view) <= _MOST_DOTS else min(1.6, 200 / max(len(seen), 1))
-    has_times = Role.TIMESTAMP in roles
-    for role in (Role.IMAGE, Role.VIDEO, Role.MARKER, Role.TEXT, Role.TIMESTAMP):
+    edged = LABELS if np.isin(roles, LABELS).any() else (Role.MARKER,)
+    for role in (*PADS.values(), Role.MARKER, Role.TEXT, *LABELS):
         bars = [(view.start + span.offset - 0.5, span.length) for of, span in seen if of == role]
-        width = edge * (role in (Role.TEXT, Role.TIMESTAMP if has_times else Role.MARKER))
+        width = edge * (role in (Role.TEXT, *edged))
         band.broken_barh(bars, (0, 1), color=_COLOURS[role], lw=width)
     if len(view) <= _MOST_DOTS:
         band.vlines(np.array(view) - 0.5, 0, 1, color="white", lw=0.7)
@@ -166,11 +177,13 @@ def _band(band: Axes, roles: Array, is_wrong: Array, view: range) -> None:
 
 def _times(band: Axes, prompt: Prompt, roles: Array, view: range) -> None:
     """Each frame group's time, above its start, as far as there is room."""
+    if not (handoff := prompt.handoff):
+        return
     free = float(view.start)
-    for item in prompt.handoff.items if prompt.handoff else ():
+    for item in handoff.items:
         for group in item.groups if item.runs else ():
-            text = group.timestamp_tokens
-            at = text.offset if text else item.runs[0].offset + group.rows.offset
+            frame = frame_of(group, handoff.model.format)
+            at = frame.whole.offset if frame else item.runs[0].offset + group.rows.offset
             if free <= at < min(view.stop, len(roles)) and group.timestamp is not None:
                 label = f"{group.timestamp:.1f}"[:8] + " s"
                 band.annotate(

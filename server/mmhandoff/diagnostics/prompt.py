@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -17,9 +18,15 @@ from mmhandoff.diagnostics.files import malformed, name_of, read_stored
 class Role(IntEnum):
     TEXT = 0  # or not known
     TIMESTAMP = 1
-    MARKER = 2
-    IMAGE = 3
-    VIDEO = 4
+    LABEL = 2  # of a frame group, where the format does not promise that it is a time
+    MARKER = 3
+    IMAGE = 4
+    VIDEO = 5
+    AUDIO = 6
+
+
+PADS = {"image": Role.IMAGE, "video": Role.VIDEO, "audio": Role.AUDIO}
+LABELS = (Role.TIMESTAMP, Role.LABEL)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,8 @@ class Prompt:
     timestamps: list[list[float | None]] | None = None  # per video
     handoff: Handoff | None = None
     roles: Integers | None = None  # a Role per token. None: there is nothing to tell them by
-    stamps_videos: bool = False  # a dump's model writes a time before each run of a video
+    video_label: Role | None = None  # what a dump's model writes beside each run of a video
+    label_follows: bool = False
     name: str = ""
     form: str = ""
 
@@ -48,7 +56,7 @@ class Prompt:
         if self.roles is not None or other.roles is None:
             return self
         roles = np.zeros_like(self.ids)
-        for role in (Role.MARKER, Role.IMAGE, Role.VIDEO):
+        for role in (Role.MARKER, *PADS.values()):
             roles[np.isin(self.ids, other.ids[other.roles == role])] = role
         return replace(self, roles=roles)
 
@@ -92,23 +100,36 @@ def inline_array(handle: TensorHandle) -> Array | None:
 def _roles(handoff: Handoff, ids: Integers) -> Integers:
     """Pads and markers go by their ids, so that a broken handoff shows what its prompt holds."""
     prompt_format, roles = handoff.model.format, np.zeros_like(ids)
-    is_pad = np.isin(ids, list(prompt_format.pad_ids.values()))
-    markers = [*prompt_format.group_start_ids, *prompt_format.group_end_ids]
-    roles[np.isin(ids, markers)] = Role.MARKER
+    for markers in (prompt_format.group_start_ids, prompt_format.group_end_ids):
+        # Some are a phrase with an ordinary word in it, which is no marker elsewhere.
+        is_marker = covered(occurrences(ids, markers), len(ids))
+        roles[is_marker if prompt_format.frame_label else np.isin(ids, markers)] = Role.MARKER
     for item in handoff.items:
         roles[[at for at in item.special_token_offsets if at < len(ids)]] = Role.MARKER
     groups = [group for item in handoff.items for group in item.groups]
     spelt = covered(
         [group.timestamp_tokens for group in groups if group.timestamp_tokens], len(ids)
     )
-    roles[spelt & (roles == Role.TEXT)] = Role.TIMESTAMP
-    # Where the two kinds of pad share an id, only the runs tell them apart.
-    videos = [run for item in handoff.items if item.modality == "video" for run in item.runs]
-    is_video = ids == prompt_format.video_pad_id
-    if prompt_format.video_pad_id == prompt_format.image_pad_id:
-        is_video = covered(videos, len(ids))
-    roles[is_pad] = np.where(is_video, Role.VIDEO, Role.IMAGE)[is_pad]
+    roles[spelt & (roles == Role.TEXT)] = (
+        Role.LABEL if prompt_format.frame_label else Role.TIMESTAMP
+    )
+    pads = prompt_format.pad_ids
+    for modality, pad in reversed(pads.items()):
+        roles[ids == pad] = PADS[modality]
+    # Where two kinds of pad share an id, only the runs tell them apart.
+    for modality, pad in pads.items():
+        runs = [run for item in handoff.items if item.modality == modality for run in item.runs]
+        roles[covered(runs, len(ids)) & (ids == pad)] = PADS[modality]
     return roles
+
+
+def occurrences(ids: Array, part: Array | Sequence[int]) -> list[Span]:
+    starts = np.arange(len(ids) - len(part) + 1 if len(part) else 0)
+    for step, token in enumerate(part):
+        starts = starts[ids[starts + step] == token]
+        if not starts.size:
+            break
+    return [Span(start, len(part)) for start in starts.tolist()]
 
 
 def covered(spans: list[Span], length: int) -> Array:

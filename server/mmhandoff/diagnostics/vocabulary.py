@@ -6,20 +6,22 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from mmhandoff.adapters.models.families import FAMILIES, family_of
+from mmhandoff.adapters.family import FrameFormat
+from mmhandoff.adapters.models.families import FAMILIES, MODALITIES, Traits, family_of, served_types
 from mmhandoff.adapters.models.identity import tokenizer_digest
-from mmhandoff.core import InvalidRequestError
-from mmhandoff.diagnostics.prompt import Prompt, Role, stretches
+from mmhandoff.core import InvalidRequestError, Span
+from mmhandoff.core.tensor import Array
+from mmhandoff.diagnostics.prompt import LABELS, PADS, Prompt, Role, covered, occurrences, stretches
 
-# A handoff says itself how its media is framed, but a dump cannot.
-_MARKER = re.compile("|".join({family_of(name).marker_pattern for name in FAMILIES}))
-_TIMESTAMP = re.compile(
-    "|".join({f"{family_of(name).frames.label}$" for name in ("qwen3_vl", "smolvlm")})
-)
-_MAX_TIMESTAMP_TOKENS = 24
+# For a family that does not name its markers: the added tokens whose names speak of media.
+_MARKER = r"(?i)[<\[].*(?:im(?:g|age)|vi(?:deo|sion)|audio|media|tile|patch|slice|row_\d).*"
+_PAD_KEYS = ("{}_token_id", "{}_token_index", "{}_patch_id")
+_MAX_LABEL_TOKENS = 24
 
 
 class Vocabulary:
@@ -33,18 +35,30 @@ class Vocabulary:
         try:
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             config = json.loads((folder / "config.json").read_bytes())
-            pads = {Role.VIDEO: config.get("video_token_id"), Role.IMAGE: config["image_token_id"]}
+            model_type = str(config.get("model_type"))
         except Exception as error:  # tokenizers raises the base class
-            message = f"cannot read the tokenizer and the pad ids of {model!r}: {error!r}"
+            message = f"cannot read the tokenizer and the config of {model!r}: {error!r}"
             raise InvalidRequestError("model.unloadable", message) from None
-        family = FAMILIES.get(str(config.get("model_type")))
-        self._stamps_videos = bool(family and family.frames)
-        self._pads = {role: pad for role, pad in pads.items() if pad is not None}
+        if model_type in served_types():
+            self._family = family_of(model_type)
+            writers = [self._family]
+        else:  # it may well write times as a listed type does
+            self._family = Traits(modalities=MODALITIES)
+            writers = [each for each in map(family_of, FAMILIES) if each.spell_time]
+        self._frames = {
+            each.frames: Role.TIMESTAMP if each.spell_time else Role.LABEL
+            for each in writers
+            if each.frames
+        }
+        self._pads = _pad_ids(config, self._family)
+        if not self._pads:
+            message = f"cannot read the pad ids of {model!r}: its config names none"
+            raise InvalidRequestError("model.unloadable", message)
 
     def spell(self, ids: Iterable[int]) -> str:
         return "".join(
             self._tokenizer.decode([each], skip_special_tokens=False)
-            if 0 <= each < 2**32 and self._tokenizer.id_to_token(each) is not None
+            if self._has(each)
             else f"<id {each}>"
             for each in ids
         )
@@ -58,18 +72,73 @@ class Vocabulary:
             warning = "" if is_ours else f", made with another vocabulary than {self._name}'s"
             return replace(prompt, form=prompt.form + warning)
         ids, roles = prompt.ids, np.zeros_like(prompt.ids)
+        marker = re.compile(self._family.marker_pattern or _MARKER)
         added = self._tokenizer.get_added_tokens_decoder()
-        markers = [each for each, token in added.items() if _MARKER.fullmatch(token.content)]
+        markers = [each for each, token in added.items() if marker.fullmatch(token.content)]
         roles[np.isin(ids, markers)] = Role.MARKER
-        for role, pad in self._pads.items():
+        for role, pad in reversed(self._pads.items()):
             roles[ids == pad] = role
-        for found, text in stretches(roles)[:-1]:
-            if found == Role.TEXT and roles[text.stop] == Role.MARKER:
-                tail = ids[text.offset : text.stop][-_MAX_TIMESTAMP_TOKENS:].tolist()
-                roles[text.stop - self._timestamp_length(tail) : text.stop] = Role.TIMESTAMP
-        return replace(prompt, roles=roles, stamps_videos=self._stamps_videos)
+        for frames, role in self._frames.items():
+            self._mark_frames(ids, roles, frames, role)
+        if not (own := self._family.frames) or not own.label:
+            return replace(prompt, roles=roles)
+        if self._pads.get(Role.VIDEO) == self._pads.get(Role.IMAGE):
+            _mark_labelled_runs_as_video(roles, own.label_follows)
+        return replace(
+            prompt, roles=roles, video_label=self._frames[own], label_follows=own.label_follows
+        )
 
-    def _timestamp_length(self, ids: list[int]) -> int:
-        if not (match := _TIMESTAMP.search(self.spell(ids))):
+    def _mark_frames(self, ids: Array, roles: Array, frames: FrameFormat, label: Role) -> None:
+        starts, ends = (
+            occurrences(ids, self._tokenizer.encode(text, add_special_tokens=False).ids)
+            for text in (frames.start, frames.end)
+        )
+        roles[covered([*starts, *ends], len(ids)) & (roles == Role.TEXT)] = Role.MARKER
+        texts = [span for role, span in stretches(roles) if role == Role.TEXT and frames.label]
+        if frames.label_follows:
+            edges = {end.stop for end in ends}
+            for text in (each for each in texts if each.offset in edges):
+                length = self._label_length(ids, text, frames)
+                roles[text.offset : text.offset + length] = label
+        else:
+            edges = {start.offset for start in starts}
+            for text in (each for each in texts if each.stop in edges):
+                roles[text.stop - self._label_length(ids, text, frames) : text.stop] = label
+
+    def _label_length(self, ids: Array, text: Span, frames: FrameFormat) -> int:
+        """The outermost token may also hold some of the text beside the label."""
+
+        def spelt(length: int) -> str:
+            start = text.offset if frames.label_follows else text.stop - length
+            # Together, since a token that is decoded alone can lose its leading space.
+            known = list(filter(self._has, ids[start : start + length].tolist()))
+            return str(self._tokenizer.decode(known, skip_special_tokens=False))
+
+        most = min(text.length, _MAX_LABEL_TOKENS)
+        pattern = f"^(?:{frames.label})" if frames.label_follows else rf"(?:{frames.label})\Z"
+        if not (match := re.search(pattern, spelt(most))):
             return 0
-        return next(n for n in range(1, len(ids) + 1) if self.spell(ids[-n:]).endswith(match[0]))
+        holds = str.startswith if frames.label_follows else str.endswith
+        return next(length for length in range(most + 1) if holds(spelt(length), match[0]))
+
+    def _has(self, token: int) -> bool:
+        return 0 <= token < 2**32 and self._tokenizer.id_to_token(token) is not None
+
+
+def _pad_ids(config: dict[str, Any], family: Traits) -> dict[Role, int]:
+    pads = {}
+    for modality in (each for each in MODALITIES if each in family.modalities):
+        kind = "image" if modality == "video" and family.video_has_image_pads else modality
+        named = (config.get(key.format(kind)) for key in _PAD_KEYS)
+        if (pad := next((each for each in named if isinstance(each, int)), None)) is not None:
+            pads[PADS[modality]] = pad
+    return pads
+
+
+def _mark_labelled_runs_as_video(roles: Array, label_follows: bool) -> None:
+    """Where frames have an image's pad, only their labels tell them apart."""
+    found = [each for each in stretches(roles) if each[0] != Role.MARKER]
+    found = found[::-1] if label_follows else found
+    for (neighbour, _), (role, span) in pairwise(found):
+        if role == Role.IMAGE and neighbour in LABELS:
+            roles[span.offset : span.stop] = Role.VIDEO
