@@ -83,23 +83,25 @@ class SharesADeepstackBuffer(TransformersEngine):
     def __init__(self, backend):
         super().__init__(backend)
         language, prefill = self._language, self._language.prefill
+        stale = {}
 
         def with_the_buffer(cache, window, inputs):
             follows_a_hit, cache.has_run = window.start and not hasattr(cache, "has_run"), True
             if window.placements:
                 self.buffer = inputs[1:]
-            if window.placements or not follows_a_hit:
+            elif follows_a_hit:
+                size = len(window.token_ids)
+                stale["deepstack_visual_embeds"] = list(self.read(size))
+                stale["visual_pos_masks"] = torch.ones(1, size, dtype=torch.bool)
+            try:
                 return prefill(cache, window, inputs)
-            size = len(window.token_ids)
-            return language._forward(
-                cache,
-                window.token_ids,
-                window.positions,
-                visual_pos_masks=torch.ones(1, size, dtype=torch.bool),
-                deepstack_visual_embeds=list(self.read(size)),
-            )
+            finally:
+                stale.clear()
 
         language.prefill = with_the_buffer
+        language._model.model.language_model.register_forward_pre_hook(
+            lambda _, args, given: (args, given | stale), with_kwargs=True
+        )
 
     def read(self, size):
         return self.buffer[:, torch.arange(size) % self.buffer.shape[1]]

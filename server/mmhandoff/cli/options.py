@@ -96,13 +96,15 @@ class EncoderService:
     keepalive_seconds: float = KEEPALIVE_SECONDS
     device: Annotated[str | None, started(HELP["device"])] = None
     dtype: Annotated[str | None, started(HELP["dtype"])] = None
+    allow_model_type: Annotated[list[str] | None, started(HELP["allow_model_type"])] = None
 
     def addresses(self) -> dict[str, Any]:
         return {"encoder": self.encoder or None}
 
     def flags(self) -> dict[str, list[str]]:
         """For each service, were it started here."""
-        return {"encoder": _flags(device=self.device, dtype=self.dtype)}
+        allowed = [f"--allow-model-type={name}" for name in self.allow_model_type or ()]
+        return {"encoder": [*_flags(device=self.device, dtype=self.dtype), *allowed]}
 
     @property
     def are_running(self) -> bool:
