@@ -16,3 +16,9 @@ def counts_on(monkeypatch):
         return found
 
     monkeypatch.setattr(CheckedHandoff, "window", faulty)
+
+
+@pytest.fixture
+def cuts_anywhere(monkeypatch):
+    """Plants the uncuttable-run fault: chunks and prefix hits end wherever they fall."""
+    monkeypatch.setattr(CheckedHandoff, "nearest_cuts", lambda self, index: (index, index))

@@ -20,9 +20,9 @@ def cases(model):
     image = write(1, Picture(), 1, identity=model)  # x S I I I I E x
     video = write(1, Movie(stride=3), 1, identity=model)
     yield from _header(text)
-    yield from _image(image)
-    yield from _video(video)
-    yield from _limits(text, image, video)
+    yield from of_item(image)
+    yield from of_video(video)
+    yield from of_limits(text, image, write(Picture(1, 1), Picture(1, 1), identity=model), video)
     if model.format.timestamps_in_prompt:
         yield from _framed(video)  # x t t S V V V V E t t S V V V V E x
     else:
@@ -49,27 +49,29 @@ def _header(text):
         yield "extension.malformed", variant, replace(text, extensions={"x": value})
 
 
-def _image(image):
+def of_item(image):
+    """For an image, or a sound that is laid out as one."""
+
     def item(path, new):
         return edit(image, f"items.0.{path}", new)
 
     def rows(array):
         return item("rows", TensorHandle.inline(array))
 
-    good = rows_of(0, 4)
+    good, pad, modality = rows_of(0, 4), image.token_ids[2], image.items[0].modality
     yield "item.modality_unsupported", "", item("modality", NEVER)
     yield "item.key_missing", "", item("content_key", b"")
     yield "item.grid_invalid", "odd-side", item("grid.h", 5)
     yield "item.grid_invalid", "no-side", item("grid.w", 0)
     yield "item.special_token_invalid", "pad", item("special_token_offsets", (2,))
     yield "item.special_token_invalid", "past-the-end", item("special_token_offsets", (8,))
-    yield "retention.unsupported", "image", item("retention_mask", b"\x0f")
+    yield "retention.unsupported", modality, item("retention_mask", b"\x0f")
     yield "runs.empty", "no-run", item("runs", ())
     yield "runs.empty", "no-length", item("runs", (Span(2, 4), Span(7, 0)))
     yield "runs.out_of_bounds", "", item("runs.0.offset", 5)
     yield "runs.unordered", "touching", item("runs", (Span(2, 2), Span(4, 2)))
     yield "runs.not_pad", "text", edit(image, "token_ids.3", TEXT)
-    yield "runs.unowned_pad", "", edit(image, "token_ids.0", IMAGE)
+    yield "runs.unowned_pad", "", edit(image, "token_ids.0", pad)
     yield "rows.grid_mismatch", "", item("grid.h", 6)
     yield "rows.count_mismatch", "too-few", rows(rows_of(0, 3))
     yield "rows.count_mismatch", "too-many", rows(rows_of(0, 5))
@@ -82,7 +84,7 @@ def _image(image):
     yield "tensor.checksum_mismatch", "", item("rows.source.data", lambda data: data[::-1])
 
 
-def _video(video):
+def of_video(video):
     def groups(path, new):
         return edit(video, f"items.0.groups{path}", new)
 
@@ -145,8 +147,7 @@ def _mrope(text, image, pruned):
     yield "groups.rows_mismatch", "other-mask", mask(b"\x1f\x02")
 
 
-def _limits(text, image, video):
-    two = write(Picture(1, 1), Picture(1, 1), identity=text.model)
+def of_limits(text, image, two, video):
     nested = replace(text, extensions={"x": b"\x91\x91\x91\xc0"})
     many_runs = video if len(video.items[0].runs) > 1 else two
     for name, handoff, size in [

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.json_format import MessageToDict
 
 from mmhandoff.core import FrameGroup, Grid, Handoff, Mrope, Span, TensorHandle, to_bytes, to_proto
-from tests.conformance import invalid
+from tests.conformance import additions, invalid
 from tests.support import layouts
 from tests.support.layouts import END, IMAGE, START, TEXT, TIME, VIDEO, Movie, Picture, edit, write
 from tests.support.services import ROOT
@@ -56,16 +56,26 @@ def window(handoff, start, stop, size=None):
 
 
 def valid(name, handoff, *ranges):
-    """By default in two windows, which meet inside the first item. The second is padded."""
-    count = len(handoff.token_ids)
+    """By default in two windows, which meet inside the first item if they may. One is padded."""
+    count, legal = len(handoff.token_ids), layouts.legal_cuts(handoff)
     cut = handoff.items[0].runs[0].offset + 1 if handoff.items else 1
+    cut = min(index for index in legal if index >= cut)
     ranges = ranges or [(0, cut), (cut, count, count - cut + 1)]
     return {
         "name": name,
         "handoff": handoff,
         "windows": [window(handoff, *each) for each in ranges],
         "next_position": count + (handoff.mrope.delta if handoff.mrope else 0),
-    }
+    } | ({"refused_windows": refused} if (refused := list(refused_windows(count, legal))) else {})
+
+
+def refused_windows(count, legal):
+    """For each index inside an uncuttable run, a chunk that ends there and what a hit leaves."""
+    for index in range(count):
+        if index not in legal:
+            cuts = [max(n for n in legal if n < index), min(n for n in legal if n > index)]
+            for start, stop in ((0, index), (index, count)):
+                yield {"start": start, "stop": stop, "index": index, "nearest_cuts": cuts}
 
 
 def valid_cases(model):
@@ -113,7 +123,8 @@ def rebuilt_prompt(model):
         writer.text(TEXT)
         positions = TensorHandle.inline(np.array(writer.positions, np.int32).T)
         mrope = Mrope(positions, writer.next - len(writer.ids)) if has_mrope else None
-        return Handoff(model=model, token_ids=writer.ids, items=writer.items, mrope=mrope)
+        handoff = Handoff(model=model, token_ids=writer.ids, items=writer.items, mrope=mrope)
+        return additions.requiring(handoff, *["frame_labels"] * bool(model.format.frame_label))
 
     writer, groups = layouts.Writer(model), []
     writer.text(TEXT, TEXT, TEXT)
@@ -145,10 +156,28 @@ def rebuilt_prompt(model):
 def cases_of(model):
     yield from valid_cases(model)
     yield from founding_faults(model)
-    for rule, variant, handoff, *limits in invalid.cases(model):
-        case = {"name": f"invalid/{rule}/{variant}".rstrip("/"), "handoff": handoff}
-        yield case | {"rules": [rule]} | ({"limits": limits[0]} if limits else {})
+    yield from (broken(*each) for each in invalid.cases(model))
     yield {"name": "invalid/wire.malformed", "handoff": b"\xff", "rules": ["wire.malformed"]}
+
+
+def broken(rule, variant, handoff, limits=None):
+    case = {"name": f"invalid/{rule}/{variant}".rstrip("/"), "handoff": handoff, "rules": [rule]}
+    return case | ({"limits": limits} if limits else {})
+
+
+def feature_cases(models):
+    """(model, case). Each case lists the features that it is about, and those that it requires."""
+    for name, features, write_cases in additions.SUITES:
+        model = models[name]
+        cases = [
+            valid(*each) if each[0].startswith(("valid/", "fault/")) else broken(*each)
+            for each in write_cases(model)
+        ]
+        if write_cases is additions.frame_labels and model.format.frame_label == "before":
+            cases += rebuilt_prompt(model)
+        for case in cases:
+            required = case["handoff"].version.required_features
+            yield name, case | {"features": sorted({*features, *required})}
 
 
 def text():
@@ -171,9 +200,13 @@ def text():
             to_proto(write(identity=model)).model, preserving_proto_field_name=True
         )
 
-    identities = ",\n".join(f'"{name}":{compact(described(models[name]))}' for name in models)
-    lines = ",\n".join(line(*each) for each in cases)
-    return f'{{"models":{{\n{identities}\n}},"cases":[\n{lines}\n]}}\n'
+    def section(prefix, models, cases):
+        identities = ",\n".join(f'"{name}":{compact(described(models[name]))}' for name in models)
+        lines = ",\n".join(line(*each) for each in cases)
+        return f'"{prefix}models":{{\n{identities}\n}},"{prefix}cases":[\n{lines}\n]'
+
+    later = section("feature_", additions.MODELS, feature_cases(models | additions.MODELS))
+    return f"{{{section('', models, cases)},{later}}}\n"
 
 
 if __name__ == "__main__":

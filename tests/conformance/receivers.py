@@ -8,6 +8,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from mmhandoff.v1 import prefill_pb2, prefill_pb2_grpc
 
+FEATURES = ["audio", "gridless", "frame_labels", "plain_pruning", "uncuttable_runs"]
 QWEN3_VL = {
     "family": "qwen3_vl",
     "vision_digest": "1",
@@ -47,7 +48,7 @@ class Receiver(prefill_pb2_grpc.PrefillServiceServicer):
 
     def __init__(self, check, generate=None):
         self.check, self.generate = check, generate or check
-        self.info = {"major": 1, "model": QWEN3_VL}
+        self.info = {"major": 1, "model": QWEN3_VL, "features": FEATURES}
         self.code = grpc.StatusCode.FAILED_PRECONDITION
         self.prompt_of = lambda handoff: handoff.token_ids
 

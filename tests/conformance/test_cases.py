@@ -9,20 +9,21 @@ from dataclasses import replace
 import pytest
 
 from mmhandoff.conformance.cases import load_cases, run_on_library
-from mmhandoff.core import CheckedHandoff, Limits, PromptFormat, from_bytes, violations
+from mmhandoff.core import CheckedHandoff, Limits, PromptFormat, from_bytes, shapes, violations
 from mmhandoff.core.rules import mrope
-from mmhandoff.diagnostics.fitting import fit
+from mmhandoff.diagnostics.fitting import fit, suits
 from mmhandoff.v1 import handoff_pb2
 from tests.compat.rule_ids import rule_ids
 from tests.conformance import kit
 from tests.support.services import ROOT
 
 DATA = json.loads(kit.PATH.read_text())
+EVERY_CASE = DATA["cases"] + DATA["feature_cases"]
 
 
 def case(name, model="mrope-timestamps"):
     """As a reader in another language sees it: JSON, and a protobuf message."""
-    [found] = [each for each in DATA["cases"] if (each["name"], each["model"]) == (name, model)]
+    [found] = [each for each in EVERY_CASE if (each["name"], each["model"]) == (name, model)]
     return found, handoff_pb2.Handoff.FromString(base64.b64decode(found["handoff"]))
 
 
@@ -38,14 +39,58 @@ def test_the_committed_cases_are_current():
 def test_every_rule_has_an_invalid_case():
     rules = set(rule_ids("proto/mmhandoff/core/rules"))
     assert len(rules) > 40
-    alone = {each["rules"][0] for each in DATA["cases"] if len(each.get("rules", ())) == 1}
+    alone = {each["rules"][0] for each in EVERY_CASE if len(each.get("rules", ())) == 1}
     assert alone == rules | {"wire.malformed"}
 
 
 def test_the_library_passes_every_case():
     outcomes = list(run_on_library())
-    assert len({(each.name, each.model) for each in outcomes}) == len(DATA["cases"])
+    assert len({(each.name, each.model) for each in outcomes}) == len(EVERY_CASE)
     assert [each for each in outcomes if each.status != "passed"] == []
+
+
+def test_a_reader_that_knows_no_feature_finds_none_among_the_cases_that_it_reads():
+    assert len(load_cases()) == len(DATA["cases"])
+    for each in load_cases():
+        if each.rules != ["wire.malformed"]:
+            assert set(from_bytes(each.handoff).version.required_features) <= {"never-defined"}
+    newer = {"modalities", "audio_pad_id", "frame_label", "uncuttable"}
+    assert all(newer.isdisjoint(model["format"]) for model in DATA["models"].values())
+
+
+def test_every_feature_has_valid_and_invalid_cases_and_a_valid_one_requires_all_that_it_lists():
+    cases = [each for each in load_cases(with_features=True) if each.features]
+    assert len(cases) == len(DATA["feature_cases"])
+    for is_valid in (True, False):
+        listed = {name for each in cases if is_valid != bool(each.rules) for name in each.features}
+        assert listed == set(shapes.FEATURES)
+    for each in (each for each in cases if not each.rules):
+        assert list(from_bytes(each.handoff).version.required_features) == each.features
+
+
+def test_the_uncuttable_image_may_be_cut_at_its_edges_and_nowhere_between():
+    found, handoff = case("fault/uncuttable-run/image", "plain-uncuttable")
+    assert list(handoff.token_ids) == [9, 3, 0, 0, 0, 0, 0, 0, 4, 9]
+    assert [(each["start"], each["stop"]) for each in found["windows"]] == [(0, 8), (8, 10)]
+    refused = found["refused_windows"]
+    assert [(each["start"], each["stop"]) for each in refused[:2]] == [(0, 3), (3, 10)]
+    assert {each["index"] for each in refused} == {3, 4, 5, 6, 7}
+    assert all(each["nearest_cuts"] == [2, 8] for each in refused)
+
+
+def test_a_library_that_cuts_anywhere_fails_just_the_uncuttable_cases(cuts_anywhere):
+    assert failures() == {each["name"] for each in EVERY_CASE if "refused_windows" in each}
+    assert "fault/uncuttable-run/image" in failures()
+
+
+def test_a_library_that_knows_the_cuts_but_slices_through_them_fails(monkeypatch):
+    window = CheckedHandoff.window
+
+    def lenient(self, start, stop, **padding):
+        return window(self, self.nearest_cuts(start)[0], self.nearest_cuts(stop)[1], **padding)
+
+    monkeypatch.setattr(CheckedHandoff, "window", lenient)
+    assert "fault/uncuttable-run/image" in failures()
 
 
 def test_the_video_is_the_one_that_was_worked_out_by_hand():
@@ -122,6 +167,22 @@ def test_a_fitted_case_breaks_the_same_rules_for_another_model(dtype, merge, sta
         )
         fitted = fit(from_bytes(each.handoff), each.receiver, model)
         found = violations(fitted, model=model, limits=Limits())
+        expected = [] if each.limits else list(each.rules)
+        assert sorted({broken.rule for broken in found}) == expected, (each.name, each.model)
+
+
+def test_a_fitted_feature_case_breaks_the_same_rules_for_another_model():
+    for each in load_cases(with_features=True)[len(DATA["cases"]) :]:
+        ours = each.receiver.format
+        # A longer marker that a case has replaced would move what is found from a later label.
+        start = (9,) if ours.frame_label == "after" else (2, 9)
+        markers = {"group_start_ids": start, "group_end_ids": (2,)} if ours.group_end_ids else {}
+        pads = {"image_pad_id": 8, "video_pad_id": 69 + ours.video_pad_id // 16, "audio_pad_id": 1}
+        theirs = replace(ours, vocab_size=70, spatial_merge_size=3, **pads, **markers)
+        model = replace(each.receiver, hidden_size=5, dtype="bfloat16", format=theirs)
+        handoff = from_bytes(each.handoff)
+        assert suits(handoff, each.receiver, model)
+        found = violations(fit(handoff, each.receiver, model), model=model)
         expected = [] if each.limits else list(each.rules)
         assert sorted({broken.rule for broken in found}) == expected, (each.name, each.model)
 

@@ -62,6 +62,68 @@ async def test_our_service_passes_with_a_real_model(tiny, family):
     assert ("fault/rebuilt-prompt/everything" in found["passed"]) == (family == "qwen3_vl")
 
 
+@pytest.mark.parametrize(
+    ("family", "at_least", "among"),
+    [
+        ("gemma4", 110, "fault/uncuttable-run/video valid/audio valid/plain-pruning-gridless"),
+        ("glm4v", 75, "valid/labelled-groups-that-keep-nothing invalid/markers.missing/end"),
+        ("internvl", 90, "valid/gridless-video fault/rebuilt-prompt/everything"),
+        ("qwen2_audio", 50, "valid/two-sounds invalid/rows.count_mismatch/too-few"),
+        ("kimi_k25", 90, "valid/pad-past-the-vocabulary invalid/prompt.token_out_of_range"),
+    ],
+)
+async def test_our_service_passes_with_a_model_that_needs_features(tiny, family, at_least, among):
+    found = await run_on_ours(tiny(family).new_engine(prefix_cache_bytes=1 << 26))
+    assert (found["exit"], found["failed"]) == (0, {})
+    assert len(found["passed"]) >= at_least
+    assert set(among.split()) <= found["passed"].keys()
+    assert not any(found["passed"].values())  # none passed by being refused
+
+
+async def test_an_engine_that_ends_a_chunk_inside_an_uncuttable_run_fails(tiny, cuts_anywhere):
+    found = await run_on_ours(tiny("gemma3").new_engine(prefix_cache_bytes=1 << 26, chunk_tokens=8))
+    assert (found["exit"], list(found["failed"])) == (1, ["fault/uncuttable-run/image"])
+    assert "the first log-prob was" in found["failed"]["fault/uncuttable-run/image"]
+
+
+async def test_our_engine_passes_with_chunks_that_would_end_inside_uncuttable_runs(tiny):
+    found = await run_on_ours(tiny("gemma3").new_engine(prefix_cache_bytes=1 << 26, chunk_tokens=8))
+    assert (found["exit"], found["passed"]["fault/uncuttable-run/image"]) == (0, "")
+
+
+def lacking_features(check):
+    receiver = Receiver(check)
+    del receiver.info["features"]
+    return receiver
+
+
+def test_a_receiver_without_features_passes_by_refusing_the_valid_cases_that_require_them():
+    def as_released(handoff):
+        is_newer = handoff.version.required_features
+        return "version.feature_unsupported" if is_newer else by_the_rules(handoff)
+
+    found, ours = run_on(lacking_features(as_released)), run_on(Receiver(by_the_rules))
+    assert found["failed"].keys() == ours["failed"].keys()  # neither compares models
+    assert all("model.mismatch" in name for name in found["failed"])
+    assert "lacks 'audio', 'gridless'" in found["passed"]["valid/audio"]
+    assert "lacks" in found["passed"]["fault/uncuttable-run/image"]
+    assert found["skipped"]["invalid/model.label_unsupported"] == "the service lacks 'frame_labels'"
+
+
+def test_a_receiver_that_ignores_features_which_it_does_not_declare_fails():
+    found = run_on(lacking_features(lambda handoff: None))
+    assert found["failed"]["fault/uncuttable-run/image"].endswith(
+        "Check accepted it, but must refuse it as version.feature_unsupported"
+    )
+
+
+def test_refusing_features_does_not_make_up_for_fitting_no_valid_case():
+    receiver = lacking_features(lambda handoff: "version.feature_unsupported")
+    receiver.info["limits"] = {"max_prompt_tokens": 1}
+    with serving(receiver) as address:
+        assert "conformance.target_unusable" in command(f"--target={address}").stderr
+
+
 async def test_our_service_passes_with_plain_positions_and_every_limit_in_reach(rig):
     limits = Limits(max_prompt_tokens=100, max_items=9, max_runs=4, max_tensor_bytes=3 << 10)
     found = await run_on_ours(rig.engine, limits=limits)

@@ -54,3 +54,24 @@ def test_only_whole_blocks_have_keys():
     assert [len(check(INLINE).block_keys(size)) for size in (1, 7, 8, 15)] == [14, 2, 1, 0]
     with refused("argument.invalid"):
         check(INLINE).block_keys(0)
+
+
+def test_the_keys_and_facts_of_a_model_that_0_1_0_serves_name_no_newer_field():
+    assert check(leased(INLINE)).block_keys(14)[0].hex()[:16] == "86ebaf4d0b81c736"
+    assert sorted(path for path in INLINE.model.facts() if path.startswith("format.")) == [
+        *("format.group_end_ids", "format.group_start_ids", "format.image_pad_id"),
+        *("format.spatial_merge_size", "format.timestamps_in_prompt", "format.video_pad_id"),
+        "format.vocab_size",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "other", "if_cuttable"),
+    [("plain", Picture(2, 4), 10), ("plain", Picture(2, 2), 8), ("mrope", Picture(3, 2), 6)],
+)
+def test_no_key_of_an_uncuttable_run_is_shared_unless_the_whole_run_is(scheme, other, if_cuttable):
+    for uncuttable, expected in [((), if_cuttable), (("image",), 4)]:
+        identity = model(scheme, uncuttable=uncuttable)
+        one, two = (leased(write(3, each, 3, identity=identity)) for each in (Picture(2, 3), other))
+        assert num_shared(one, two) == expected
+        assert num_shared(one, edit(one, "token_ids.12", TIME)) == 12

@@ -12,7 +12,8 @@ from tests.support.layouts import Movie, Picture, edit, write
 from tests.support.refusals import refused
 
 GOOD = write(1, Movie(), 1, Picture(), 1)
-INVALID = [case for case in load_cases() if case.rules and case.rules != ["wire.malformed"]]
+CASES = load_cases(with_features=True)
+INVALID = [case for case in CASES if case.rules and case.rules != ["wire.malformed"]]
 
 
 def named(case):

@@ -7,11 +7,12 @@ import pytest
 
 from mmhandoff import core
 from mmhandoff.client import load, save
-from mmhandoff.core import Lease, MMHandoffError, check, wire
+from mmhandoff.core import Lease, MMHandoffError, Span, check, wire
+from mmhandoff.core.rules import every_violation
 from mmhandoff.v1 import tensor_pb2
 from tests.compat.schemas import messages_in
 from tests.support.fuzzing import mutations
-from tests.support.layouts import Movie, Picture, edit, write
+from tests.support.layouts import EVERY_MODALITY, Movie, Picture, Sound, edit, model, write
 from tests.support.refusals import refused
 
 HANDOFF = replace(
@@ -55,6 +56,11 @@ def test_timestamps_stay_float64_and_a_zero_delta_stays_present():
     back = core.from_bytes(core.to_bytes(handoff))
     assert f"{back.items[0].groups[0].timestamp:.1f}" == "0.1"  # float32 would give 0.2
     assert back.mrope.delta == 0
+
+
+def test_an_empty_label_at_the_first_token_stays_present():
+    back = core.from_bytes(core.to_bytes(write(Movie(), identity=model(framed="none"))))
+    assert back.items[0].groups[0].timestamp_tokens == Span(0, 0)
 
 
 def test_secrets_stay_out_of_a_repr():
@@ -102,3 +108,20 @@ def test_fuzzing_the_readers_finds_only_typed_errors(tmp_path):
             else:
                 checked.block_keys(1)
         assert len(rules) > 10  # the mutants get past the outer layer
+
+
+@pytest.mark.parametrize("side", ["before", "after", "none"])
+@pytest.mark.parametrize("scheme", ["plain", "mrope"])
+def test_fuzzing_the_newer_formats_finds_only_typed_errors(scheme, side):
+    is_plain = scheme == "plain"
+    identity = model(scheme, side, modalities=EVERY_MODALITY, uncuttable=("image", "video"))
+    movie = Movie(3, 1, 2, [True, False, False, False, True, True], gridless=is_plain)
+    parts = [movie, Picture(1, 1, gridless=is_plain), *[Sound(1)] * is_plain]
+    rules = set()
+    for data in mutations(core.to_bytes(write(*parts, identity=identity)), 2000, random.Random(0)):
+        try:
+            every_violation(handoff := core.from_bytes(data))
+            check(handoff).block_keys(1)
+        except MMHandoffError as error:
+            rules.add(error.rule)
+    assert len(rules) > 20

@@ -15,14 +15,22 @@ from mmhandoff.core import (
     PromptFormat,
     Span,
     TensorHandle,
+    Version,
 )
 
-TEXT, TIME, START, END, IMAGE, VIDEO = 9, 8, 3, 4, 0, 1
+TEXT, TIME, START, END, IMAGE, VIDEO, AUDIO = 9, 8, 3, 4, 0, 1, 2
+EVERY_MODALITY = ("image", "video", "audio")
 HIDDEN, LEVELS = 2, 2
 
 
-def model(scheme="mrope", framed=True, video_pad=VIDEO):
-    markers = {"group_start_ids": (START,), "group_end_ids": (END,)} if framed else {}
+def model(scheme="mrope", framed=True, video_pad=VIDEO, **more):
+    """`framed` is True for timestamps, False for one run, or a frame label."""
+    if framed:
+        more |= {"group_start_ids": (START,), "group_end_ids": (END,)}
+    if framed and framed is not True:
+        more["frame_label"] = framed
+    if "audio" in more.get("modalities", ()):
+        more["audio_pad_id"] = AUDIO
     return ModelIdentity(
         family="test",
         vision_digest="v",
@@ -32,7 +40,7 @@ def model(scheme="mrope", framed=True, video_pad=VIDEO):
         hidden_size=HIDDEN,
         deepstack_levels=LEVELS,
         dtype="float32",
-        format=PromptFormat(16, IMAGE, video_pad, 2, framed, **markers),
+        format=PromptFormat(16, IMAGE, video_pad, 2, framed is True, **more),
     )
 
 
@@ -41,6 +49,7 @@ class Picture:
     height: int = 2  # in cells
     width: int = 2
     tiles: int = 1
+    gridless: bool = False
 
 
 @dataclass
@@ -50,12 +59,19 @@ class Movie:
     width: int = 2
     kept: list | None = None  # one flag per cell
     stride: int = 1  # on the time axis, where the model has one
+    gridless: bool = False
+
+
+@dataclass
+class Sound:
+    rows: int = 4
 
 
 class Writer:
     def __init__(self, identity):
         self.model, self.next = identity, 0
         self.ids, self.positions, self.owners, self.items = [], [], [], []
+        self.features = set()
 
     def text(self, *ids):
         for token in ids:
@@ -80,23 +96,41 @@ class Writer:
             self.text(START)
             self.block(IMAGE, [0], picture.height, picture.width, iter(lambda: True, None))
         self.text(END)
-        self.finish("image", Grid(picture.tiles, 2 * picture.height, 2 * picture.width))
+        grid = Grid(picture.tiles, 2 * picture.height, 2 * picture.width)
+        self.finish("image", grid, picture.gridless)
+
+    def sound(self, sound):
+        self.text(START)
+        self.block(AUDIO, [0], 1, sound.rows, iter(lambda: True, None))
+        self.text(END)
+        self.features.add("audio")
+        self.finish("audio", Grid(1, 2, 2 * sound.rows), gridless=True)
 
     def movie(self, movie):
         cells, pad = movie.height * movie.width, self.model.format.video_pad_id
         flags = movie.kept or [True] * cells * movie.steps
-        kept, framed = iter(flags), self.model.format.timestamps_in_prompt
+        kept, label = iter(flags), self.model.format.frame_label
+        framed = self.model.format.timestamps_in_prompt or label
+        if label:
+            self.features.add("frame_labels")
+        if movie.kept and self.model.position_scheme == "plain":
+            self.features.add("plain_pruning")
         stride = 0 if framed or self.model.position_scheme == "plain" else movie.stride
         groups, markers = [], []
         for step in range(movie.steps):
             rows = Span(sum(flags[: step * cells]), sum(flags[step * cells : (step + 1) * cells]))
-            tokens = Span(len(self.ids), 2) if framed else None
-            groups.append(FrameGroup(0.5 + step, rows, tokens, step * stride))
+            tokens = None
             if framed:
-                self.text(TIME, TIME, START)
+                if label != "after":
+                    tokens = self.label(0 if label == "none" else 2)
+                markers.append(len(self.ids))
+                self.text(START)
                 self.block(pad, [0], movie.height, movie.width, kept)
+                markers.append(len(self.ids))
                 self.text(END)
-                markers += [tokens.stop, len(self.ids) - 1]
+                if label == "after":
+                    tokens = self.label(2)
+            groups.append(FrameGroup(0.5 + step, rows, tokens, step * stride))
         if not framed:
             self.text(START)
             self.block(pad, [g.time_offset for g in groups], movie.height, movie.width, kept)
@@ -105,12 +139,22 @@ class Writer:
         self.finish(
             "video",
             Grid(movie.steps, 2 * movie.height, 2 * movie.width),
+            movie.gridless,
             groups=groups,
             special_token_offsets=markers,
             retention_mask=movie.kept and bits.to_bytes((len(flags) + 7) // 8, "little"),
         )
 
-    def finish(self, modality, grid, **fields):
+    def label(self, length):
+        self.text(*[TIME] * length)
+        return Span(len(self.ids) - length, length)
+
+    def finish(self, modality, grid, gridless=False, **fields):
+        if gridless:
+            fields["gridless_rows"], grid = grid.t * grid.h * grid.w // 4, Grid(0, 0, 0)
+            self.features.add("gridless")
+        if modality in self.model.format.uncuttable:
+            self.features.add("uncuttable_runs")
         index, runs, offset = len(self.items), [], 0
         for owner, run in groupby(self.owners):
             length = len(list(run))
@@ -130,18 +174,39 @@ def rows_of(item, count):
 
 
 def write(*parts, identity=None):
-    """A part is a number of text tokens, a `Picture` or a `Movie`."""
+    """A part is a number of text tokens, a `Picture`, a `Movie` or a `Sound`."""
     writer = Writer(identity or model())
     for part in parts:
         if isinstance(part, int):
             writer.text(*[TEXT] * part)
         else:
-            (writer.picture if isinstance(part, Picture) else writer.movie)(part)
-    handoff = Handoff(model=writer.model, token_ids=writer.ids, items=writer.items)
+            {Picture: writer.picture, Movie: writer.movie, Sound: writer.sound}[type(part)](part)
+    version = Version(required_features=sorted(writer.features))
+    handoff = Handoff(model=writer.model, token_ids=writer.ids, items=writer.items, version=version)
     if writer.model.position_scheme == "plain":
         return handoff
     positions = TensorHandle.inline(np.array(writer.positions, np.int32).reshape(-1, 3).T)
     return replace(handoff, mrope=Mrope(positions, writer.next - len(writer.ids)))
+
+
+def legal_cuts(handoff):
+    """The indices that do not lie between two pads that see each other."""
+    sees = [False] * (len(handoff.token_ids) + 1)  # the last also stands before the first
+    for item in handoff.items:
+        for run in item.runs:
+            for index in range(run.offset, run.offset + run.length):
+                sees[index] = item.modality in handoff.model.format.uncuttable
+    return [index for index in range(len(sees)) if not (sees[index - 1] and sees[index])]
+
+
+def without_markers(*parts, identity):
+    """Pictures and sounds whose pads touch, under plain positions."""
+    handoff, items, offset = write(*parts, identity=identity), [], 0
+    for item in handoff.items:
+        items.append(replace(item, runs=(Span(offset, item.num_pads),)))
+        offset += item.num_pads
+    pads = [token for token in handoff.token_ids if token not in (START, END)]
+    return replace(handoff, token_ids=[*pads, TEXT], items=items)
 
 
 def inline_rows(handoff):

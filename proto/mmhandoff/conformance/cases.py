@@ -14,6 +14,7 @@ from google.protobuf.json_format import ParseDict
 from mmhandoff.core import (
     CheckedHandoff,
     InvalidHandoffError,
+    InvalidRequestError,
     LimitExceededError,
     Limits,
     MMHandoffError,
@@ -35,6 +36,8 @@ class Case:
     limits: Mapping[str, int] = field(default_factory=dict)
     windows: Sequence[Mapping[str, Any]] = ()
     next_position: int | None = None
+    features: Sequence[str] = ()  # `rules` holds only for a receiver that has all of these
+    refused_windows: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -53,17 +56,18 @@ class Skipped(Exception):
     """The case cannot be put to this receiver."""
 
 
-def load_cases() -> list[Case]:
+def load_cases(*, with_features: bool = False) -> list[Case]:
+    """By default, only those that every receiver must judge alike."""
     kit = json.loads(files("mmhandoff.conformance").joinpath("cases.json").read_bytes())
     models = {
         name: wire.read(ParseDict(fields, model_pb2.ModelIdentity()), ModelIdentity)
-        for name, fields in kit["models"].items()
+        for name, fields in (kit["models"] | kit["feature_models"]).items()
     }
     return [
         Case(
             **case | {"handoff": base64.b64decode(case["handoff"])}, receiver=models[case["model"]]
         )
-        for case in kit["cases"]
+        for case in kit["cases"] + (kit["feature_cases"] if with_features else [])
     ]
 
 
@@ -93,7 +97,7 @@ def require_refusal(case: Case, who: str, call: Callable[[], object]) -> None:
 
 
 def run_on_library() -> Iterator[Outcome]:
-    return (outcome_of(case, _attempt) for case in load_cases())
+    return (outcome_of(case, _attempt) for case in load_cases(with_features=True))
 
 
 def checked(case: Case) -> CheckedHandoff:
@@ -117,6 +121,21 @@ def _attempt(case: Case) -> None:
         ):
             if found.tolist() != expected[name]:
                 raise Failed(f"[{start}, {stop}) has {name} {found.tolist()}, not {expected[name]}")
+    for expected in case.refused_windows:
+        _require_uncut(prompt, expected)
     following = prompt.decode_positions(prompt.num_tokens, prompt.num_tokens + 1)
     if (following != case.next_position).any():
         raise Failed(f"the next token is at {following.ravel().tolist()}, not {case.next_position}")
+
+
+def _require_uncut(prompt: CheckedHandoff, expected: Mapping[str, Any]) -> None:
+    start, stop, index = expected["start"], expected["stop"], expected["index"]
+    if (cuts := list(prompt.nearest_cuts(index))) != expected["nearest_cuts"]:
+        raise Failed(f"the cuts nearest {index} are {expected['nearest_cuts']}, not {cuts}")
+    try:
+        prompt.window(start, stop)
+    except InvalidRequestError as error:
+        if error.rule != "window.inside_run":
+            raise
+    else:
+        raise Failed(f"[{start}, {stop}) was sliced, but it cuts a run at {index}")

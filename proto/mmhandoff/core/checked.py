@@ -80,6 +80,7 @@ class CheckedHandoff:
         """The nearest indices, at or before `index` and at or after it, at which a window may end.
 
         Both are `index`, unless it is inside a run within which the model attends both ways.
+        A window may begin wherever one may end.
         """
         number = bisect_right(self._uncuttable, index, key=_stop)
         if number < len(self._uncuttable) and (run := self._uncuttable[number]).offset < index:

@@ -34,7 +34,8 @@ def block_keys(handoff: Handoff, prompt: Window, block_tokens: int) -> list[byte
         tokens["row"][target] = np.arange(rows.start, rows.stop)
         tokens["item"][target] = item_keys[index]
         if handoff.items[index].modality in handoff.model.format.uncuttable:
-            tokens["row"][target] += rows.stop << 32  # each token also sees the rest of its run
+            # Each token sees its whole run: how long it is, and where its later tokens are.
+            tokens["item"][target] = np.frombuffer(digest("run", bytes_of(tokens[target])), "u1")
 
     data, size = bytes_of(tokens), block_tokens * _TOKEN.itemsize
     key = digest(["prefix", handoff.model.facts(), handoff.cache_salt])

@@ -10,6 +10,7 @@ POSITION_SCHEMES = ("plain", "mrope")
 FRAME_LABELS = ("before", "after", "none")
 # The fields that can have a normal form, and the fields that hold those.
 NORMAL_FORMS = {"vision_digest": "vision_normal_form", "processor_digest": "processor_normal_form"}
+_NOT_FACTS = ("name", "format", "_unknown", "format._unknown", *NORMAL_FORMS.values())
 # Cache keys are made of a model's facts, so those that are newer than 0.1.0 count only when set.
 _NEWER = ("format.modalities", "format.audio_pad_id", "format.frame_label", "format.uncuttable")
 
@@ -60,6 +61,9 @@ class ModelIdentity(Value):
     def facts(self) -> dict[str, object]:
         """Everything on which two peers must agree, by field path."""
         facts = vars(self) | {f"format.{name}": fact for name, fact in vars(self.format).items()}
-        others = ("name", "format", "_unknown", "format._unknown", *NORMAL_FORMS.values())
-        unset = [path for path in _NEWER if not facts[path]]
-        return {path: fact for path, fact in facts.items() if path not in (*others, *unset)}
+        for path in _NOT_FACTS:
+            facts.pop(path, None)
+        for path in _NEWER:
+            if not facts[path]:
+                del facts[path]
+        return facts

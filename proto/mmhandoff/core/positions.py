@@ -69,4 +69,4 @@ def _blocks(prompt_format: PromptFormat, item: Item) -> Iterator[_Block]:
         yield _Block(item.runs[0].offset, cells, extent)
     for group in item.groups:
         if frame := shapes.frame_of(group, prompt_format):
-            yield _Block(frame.pads.offset, cells[:, group.rows.offset : group.rows.stop], extent)
+            yield _Block(frame.pads_start, cells[:, group.rows.offset : group.rows.stop], extent)

@@ -17,10 +17,21 @@ FEATURES = (AUDIO, GRIDLESS, FRAME_LABELS, PLAIN_PRUNING, UNCUTTABLE_RUNS)
 
 
 class Frame(NamedTuple):
-    """Where a frame group lies in the prompt."""
+    """Where a frame group lies in the prompt. Indices are quicker to make than spans."""
 
-    whole: Span  # its label, markers and pads
-    pads: Span
+    start: int
+    pads_start: int
+    pads_stop: int
+    stop: int
+
+    @property
+    def whole(self) -> Span:
+        """Its label, markers and pads."""
+        return Span(self.start, self.stop - self.start)
+
+    @property
+    def pads(self) -> Span:
+        return Span(self.pads_start, self.pads_stop - self.pads_start)
 
 
 def num_cells(item: Item, prompt_format: PromptFormat) -> int:
@@ -42,27 +53,30 @@ def frame_of(group: FrameGroup, prompt_format: PromptFormat) -> Frame | None:
     """None where a video is a single run. It goes by the label, since pruning can leave no pad."""
     if (label := group.timestamp_tokens) is None:
         return None
-    num_opening = len(prompt_format.group_start_ids)
-    marked = num_opening + group.rows.length + len(prompt_format.group_end_ids)
-    opening = label.offset - marked if prompt_format.frame_label == "after" else label.stop
-    return Frame(
-        Span(min(opening, label.offset), marked + label.length),
-        Span(opening + num_opening, group.rows.length),
-    )
+    opening, closing = len(prompt_format.group_start_ids), len(prompt_format.group_end_ids)
+    if prompt_format.frame_label == "after":
+        first = label.offset - closing - group.rows.length
+        return Frame(first - opening, first, label.offset - closing, label.stop)
+    first = label.offset + label.length + opening
+    stop = first + group.rows.length
+    return Frame(label.offset, first, stop, stop + closing)
 
 
 def features_used(handoff: Handoff) -> tuple[str, ...]:
     model, items = handoff.model, handoff.items
-    held = {item.modality for item in items} & model.format.pad_ids.keys()
-    is_pruned = any(item.retention_mask is not None for item in items)
-    used = {
-        AUDIO: "audio" in held,
-        GRIDLESS: any(item.gridless_rows for item in items),
-        FRAME_LABELS: "video" in held and model.format.frame_label,
-        PLAIN_PRUNING: is_pruned and model.position_scheme == "plain",
-        UNCUTTABLE_RUNS: held.intersection(model.format.uncuttable),
-    }
-    return tuple(name for name in FEATURES if used[name])
+    used = set()
+    for item in items:
+        if item.modality == "audio" and "audio" in model.format.modalities:
+            used.add(AUDIO)
+        if item.gridless_rows:
+            used.add(GRIDLESS)
+        if item.modality == "video" and model.format.frame_label:
+            used.add(FRAME_LABELS)
+        if item.retention_mask is not None and model.position_scheme == "plain":
+            used.add(PLAIN_PRUNING)
+        if item.modality in model.format.uncuttable:
+            used.add(UNCUTTABLE_RUNS)
+    return tuple(name for name in FEATURES if name in used) if used else ()
 
 
 def with_features(handoff: Handoff) -> Handoff:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from contextlib import suppress
 from dataclasses import fields, replace
 
 from mmhandoff.client import Client
@@ -18,6 +19,7 @@ from mmhandoff.conformance.cases import (
 from mmhandoff.core import (
     Handoff,
     InvalidRequestError,
+    LimitExceededError,
     Limits,
     MMHandoffError,
     ModelIdentity,
@@ -26,23 +28,27 @@ from mmhandoff.core import (
     wire,
 )
 from mmhandoff.core.rules import header
-from mmhandoff.diagnostics.fitting import fit, past_limit
+from mmhandoff.diagnostics.fitting import after_text, fit, past_limit, suits
 
 # Between float32 answers with and without a prefix hit. Half precision is too noisy to compare.
 _TOLERANCE = 1e-3
 _MIN_VOCAB_SIZE = 16
 _MAX_ROW_WIDTH = 1 << 20
+_MAX_CHUNK_TOKENS = 1 << 14  # of a prompt that is sent to put a chunk's end inside a run
 
 
 def run_on_service(client: Client, timeout: float) -> list[Outcome]:
     """One outcome for each name. It raises if the service cannot be put to the test at all."""
     service = _Service(client, timeout)
     by_name: dict[str, list[Case]] = {}
-    for case in load_cases():
+    for case in load_cases(with_features=True):
         by_name.setdefault(case.name, []).append(case)
-    outcomes = []
+    outcomes, refusals = [], []
     for name, cases in by_name.items():
-        if suitable := [case for case in cases if _suits(case.receiver, service.model)]:
+        suitable = [case for case in cases if suits(_parsed(case), case.receiver, service.model)]
+        if not cases[0].rules and all(map(service.lacks, cases)):
+            refusals.append(service.refusal_of((suitable or cases)[0]))
+        elif suitable:
             outcomes.append(outcome_of(suitable[0], service.attempt))
         else:
             reason = f"it is for other kinds of model: {', '.join(case.model for case in cases)}"
@@ -51,7 +57,7 @@ def run_on_service(client: Client, timeout: float) -> list[Outcome]:
     valid = [outcome for outcome in outcomes if outcome.name.startswith("valid/")]
     if all(outcome.status == "skipped" for outcome in valid):
         raise _unusable(valid[0].reason)
-    return outcomes
+    return outcomes + refusals
 
 
 def _unusable(reason: str) -> InvalidRequestError:
@@ -59,14 +65,10 @@ def _unusable(reason: str) -> InvalidRequestError:
     return InvalidRequestError("conformance.target_unusable", message)
 
 
-def _suits(ours: ModelIdentity, theirs: ModelIdentity) -> bool:
-    def kind(model: ModelIdentity) -> tuple[str, bool]:
-        return model.position_scheme, model.format.timestamps_in_prompt
-
-    def num_pad_ids(model: ModelIdentity) -> int:
-        return len(set(model.format.pad_ids.values()))
-
-    return kind(ours) == kind(theirs) and num_pad_ids(ours) >= num_pad_ids(theirs)
+def _parsed(case: Case) -> Handoff:
+    if "wire.malformed" in case.rules:
+        return Handoff(model=case.receiver, token_ids=())
+    return from_bytes(case.handoff)
 
 
 class _Service:
@@ -84,21 +86,45 @@ class _Service:
             **{each.name: self._declared.get(each.name, 1 << 63) for each in fields(Limits)}
         )
         self._compares = self.model.dtype == "float32"
+        self._features = set(described.info.features)
+
+    def lacks(self, case: Case) -> str:
+        """The features that the case needs and the service does not declare, as text."""
+        return ", ".join(repr(name) for name in case.features if name not in self._features)
+
+    def refusal_of(self, case: Case) -> Outcome:
+        """For a valid case that requires a feature which the service lacks."""
+        handoff = from_bytes(case.handoff)
+        # The version is judged first, so the rest need not fit.
+        if suits(handoff, case.receiver, self.model):
+            handoff = fit(handoff, case.receiver, self.model)
+        handoff = _salted(replace(handoff, model=self.model))
+        refused = replace(case, rules=["version.feature_unsupported"])
+        outcome = outcome_of(refused, lambda case: self._require_refusal(case, handoff))
+        reason = f"the service lacks {self.lacks(case)}, so {outcome.reason or 'it refused it'}"
+        return replace(outcome, reason=reason)
 
     def attempt(self, case: Case) -> None:
+        if lacking := self.lacks(case):
+            raise Skipped(f"the service lacks {lacking}")
         handoff = self._fitted(case)
         if case.rules:
-            # A dry run that is strict says nothing of the call that does the work.
-            require_refusal(case, "Check", lambda: self._check(handoff))
-            require_refusal(case, "Generate", lambda: self._first_logprob(handoff))
+            self._require_refusal(case, handoff)
             return
         try:
             self._check(handoff)
             cold = self._first_logprob(handoff)
             if case.name.startswith("fault/"):
                 self._resume(case, handoff, cold)
+                if case.refused_windows:
+                    self._cross_a_chunk(case, handoff)
         except MMHandoffError as error:
             raise Failed(f"it is valid, but the service said {error}") from None
+
+    def _require_refusal(self, case: Case, handoff: Handoff) -> None:
+        # A dry run that is strict says nothing of the call that does the work.
+        require_refusal(case, "Check", lambda: self._check(handoff))
+        require_refusal(case, "Generate", lambda: self._first_logprob(handoff))
 
     def _fitted(self, case: Case) -> Handoff:
         if "wire.malformed" in case.rules:
@@ -114,11 +140,22 @@ class _Service:
             raise Skipped("for this model it is valid")
         return _salted(handoff)
 
-    def _resume(self, case: Case, handoff: Handoff, cold: float) -> None:
+    def _cross_a_chunk(self, case: Case, handoff: Handoff) -> None:
+        """Text in front puts the end of the first chunk inside a run. After a hit, none is."""
+        chunk_tokens, run = self._declared.get("chunk_tokens", 0), handoff.items[0].runs[0]
+        if not 0 < chunk_tokens <= _MAX_CHUNK_TOKENS:
+            return
+        length = -(run.offset + run.length // 2) % chunk_tokens
+        longer = _salted(after_text(handoff, length))
+        with suppress(LimitExceededError):  # a chunk may be longer than the model's context
+            self._resume(case, longer, self._first_logprob(longer), length)
+
+    def _resume(self, case: Case, handoff: Handoff, cold: float, num_added: int = 0) -> None:
         """Windows cannot be seen from outside, but a prefix hit chooses where the first begins."""
         found = {"when it came again": self._first_logprob(handoff)}
         # Other rows make another item, so the hit that this leaves ends at the first pad.
-        decoy = _salted(fit(from_bytes(case.handoff), case.receiver, self.model, seed=1))
+        decoy = fit(from_bytes(case.handoff), case.receiver, self.model, seed=1)
+        decoy = _salted(after_text(decoy, num_added) if num_added else decoy)
         self._first_logprob(decoy)
         following = replace(handoff, cache_salt=decoy.cache_salt)
         found["after the same prompt with other rows"] = self._first_logprob(following)

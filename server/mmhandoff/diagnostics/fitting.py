@@ -1,7 +1,7 @@
 """Rewrites a case for a service's model and limits, to be right or wrong in just the same way.
 
-The two models must have the same position scheme, and both write timestamps or neither. Whatever
-agrees with the case's own model is made to agree with the other, and whatever differs still does.
+The case must suit the model. Whatever agrees with the case's own model is made to agree with the
+other, and whatever differs still does.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from operator import add
 from typing import TypeVar
 
@@ -25,6 +25,7 @@ from mmhandoff.core import (
     PromptFormat,
     Span,
     TensorHandle,
+    shapes,
 )
 from mmhandoff.core.positions import with_implied_positions
 from mmhandoff.core.tensor import ROW_DTYPES, checksum
@@ -34,6 +35,27 @@ F = TypeVar("F", ModelIdentity, PromptFormat)
 _MAX_BYTES = 64 << 20  # of a message that is sent only to be refused
 _BYTES_PER_TOKEN = 15  # an id and three positions
 _BYTES_PER_ITEM = 200
+
+
+def suits(handoff: Handoff, old: ModelIdentity, new: ModelIdentity) -> bool:
+    """Whether `new` writes the media of this handoff as `old` does."""
+    ours, theirs = old.format, new.format
+    named = {item.modality for item in handoff.items}
+    held = {each for each, pad in ours.pad_ids.items() if each in named or pad in handoff.token_ids}
+
+    def has_high_pad(prompt_format: PromptFormat) -> bool:
+        return max(prompt_format.pad_ids.values()) >= prompt_format.vocab_size
+
+    return (
+        old.position_scheme == new.position_scheme
+        and ours.timestamps_in_prompt == theirs.timestamps_in_prompt
+        and held <= theirs.pad_ids.keys()
+        and (named - held).isdisjoint(theirs.pad_ids)
+        and has_high_pad(ours) <= has_high_pad(theirs)
+        and ("video" not in held or ours.frame_label == theirs.frame_label)
+        and held.intersection(ours.uncuttable) <= set(theirs.uncuttable)
+        and (ours.image_pad_id != ours.video_pad_id or theirs.image_pad_id == theirs.video_pad_id)
+    )
 
 
 def fit(handoff: Handoff, old: ModelIdentity, new: ModelIdentity, seed: int = 0) -> Handoff:
@@ -61,13 +83,25 @@ def fit(handoff: Handoff, old: ModelIdentity, new: ModelIdentity, seed: int = 0)
     )
     prompt_format = _adopt(handoff.model.format, old.format, new.format)
     mrope = handoff.mrope
-    return replace(
+    fitted = replace(
         handoff,
         model=replace(_adopt(handoff.model, old, new), format=prompt_format),
         token_ids=tuple(token for tokens in spelt for token in tokens),
         items=items,
         mrope=mrope and replace(mrope, positions=_positions(mrope.positions, index)),
     )
+    # The new model may call for more features. One that the case leaves out on purpose stays out.
+    named = handoff.version.required_features
+    known = (*named, *shapes.features_used(handoff))
+    more = tuple(name for name in shapes.features_used(fitted) if name not in known)
+    return replace(fitted, version=replace(handoff.version, required_features=named + more))
+
+
+def after_text(handoff: Handoff, length: int) -> Handoff:
+    """The same valid prompt, with its first token, which is text, `length` more times in front."""
+    ids = handoff.token_ids[:1] * length + handoff.token_ids
+    items = tuple(_moved(item, partial(add, length)) for item in handoff.items)
+    return with_implied_positions(replace(handoff, token_ids=ids, items=items))
 
 
 def _moved(item: Item, index: Callable[[int], int]) -> Item:
@@ -96,18 +130,19 @@ def _adopt(declared: F, old: F, new: F) -> F:
 
 def _speller(old: PromptFormat, new: PromptFormat) -> Callable[[int], tuple[int, ...]]:
     known: dict[int, tuple[int, ...]] = {
-        pad: (new.pad_ids[modality],) for modality, pad in old.pad_ids.items()
+        old.pad_ids[modality]: (pad,)
+        for modality, pad in new.pad_ids.items()
+        if modality in old.pad_ids
     }
-    if old.timestamps_in_prompt:
+    if shapes.label_side(old) and shapes.label_side(new):
         [start], [end] = old.group_start_ids, old.group_end_ids
         known |= {start: new.group_start_ids, end: new.group_end_ids}
-    taken = {token for tokens in known.values() for token in tokens}
+    taken = {*new.pad_ids.values(), *new.group_start_ids, *new.group_end_ids}
     text = [token for token in range(min(new.vocab_size, 256)) if token not in taken]
+    outside = next(token for token in count(new.vocab_size) if token not in taken)
 
     def respell(token: int) -> tuple[int, ...]:
-        if token >= old.vocab_size:
-            return (token - old.vocab_size + new.vocab_size,)
-        return known.get(token) or (text[token % len(text)],)
+        return known.get(token) or (text[token % len(text)] if token < old.vocab_size else outside,)
 
     return respell
 
@@ -167,8 +202,8 @@ def past_limit(handoff: Handoff, name: str, limits: Mapping[str, int]) -> Handof
         "max_runs": sum(len(item.runs) for item in handoff.items),
     }
     copies = limit // each.pop(name) + 1
-    for other, count in each.items():
-        if other in limits and count * copies > limits[other]:
+    for other, number in each.items():
+        if other in limits and number * copies > limits[other]:
             raise Skipped(f"{other} would be passed before {name}")
     rows = sum(item.rows.num_bytes + _BYTES_PER_ITEM for item in handoff.items)
     _require_small(copies * (rows + _BYTES_PER_TOKEN * len(handoff.token_ids)), name)

@@ -48,8 +48,9 @@ def _same_model(given: _Given) -> Iterable[Violation]:
 
 _VERSION = ("version.*_unsupported",)  # another version may have other rules
 _BOUNDED = (*_VERSION, "limit.prompt_tokens", "limit.items", "limit.runs", "limit.extension_bytes")
+_PADS = (*_BOUNDED, "model.modalities_invalid")
 _FORMAT = (
-    *(*_BOUNDED, "model.scheme_unsupported", "model.label_unsupported"),
+    *(*_PADS, "model.scheme_unsupported", "model.label_unsupported"),
     "model.format.spatial_merge_size",
 )
 _GRIDS = (*_FORMAT, "item.modality_unsupported", "item.grid_invalid", "retention.*")
@@ -59,7 +60,7 @@ _LAYOUT = (
     *(*_GROUPS, "prompt.empty", "mrope.*", "runs.*", "rows.grid_mismatch"),
     *("groups.*", "timestamps.tokens_*", "markers.*"),
 )
-_VOCABULARY = (*_BOUNDED, "model.format.vocab_size")
+_VOCABULARY = (*_PADS, "model.format.vocab_size")
 _SCHEME = (*_BOUNDED, "model.scheme_unsupported")
 
 RULES = (
@@ -68,13 +69,13 @@ RULES = (
     Rule(2, "sizes", _VERSION, lambda g: sizes.counts(g.handoff, g.limits)),
     Rule(3, "the receiver's model", (), _same_model),
     Rule(4, "token ids", _VOCABULARY, lambda g: header.prompt(g.handoff, g.ids)),
-    Rule(4, "features", _BOUNDED, lambda g: header.features(g.handoff)),
+    Rule(4, "features", _PADS, lambda g: header.features(g.handoff)),
     Rule(5, "the shape of positions", _SCHEME, lambda g: mrope.shape(g.handoff)),
     Rule(5, "grids", _FORMAT, lambda g: items.description(g.handoff)),
-    Rule(5, "runs", _BOUNDED, lambda g: runs.placement(g.handoff, g.ids)),
+    Rule(5, "runs", _PADS, lambda g: runs.placement(g.handoff, g.ids)),
     Rule(5, "extensions", _BOUNDED, lambda g: sizes.extensions(g.handoff, g.limits)),
     Rule(6, "rows", _ROWS, lambda g: items.rows(g.handoff, g.limits)),
-    Rule(6, "special tokens", _BOUNDED, lambda g: runs.special_tokens(g.handoff, g.ids)),
+    Rule(6, "special tokens", _PADS, lambda g: runs.special_tokens(g.handoff, g.ids)),
     Rule(6, "frame groups", _GRIDS, lambda g: groups.table(g.handoff)),
     Rule(7, "timestamp tokens and markers", _GROUPS, lambda g: groups.in_prompt(g.handoff, g.ids)),
     Rule(8, "the values of positions", _LAYOUT, lambda g: mrope.values(g.handoff)),

@@ -19,7 +19,7 @@ def table(handoff: Handoff) -> Iterator[Violation]:
         at = f"items[{index}].groups"
         count, is_video = len(item.groups), item.modality == "video"
         if is_video and item.gridless_rows:
-            is_right, expected = count and not item.gridless_rows % count, "equal"
+            is_right, expected = count and not item.gridless_rows % count, "one or more equal"
         else:
             is_right, expected = count == item.grid.t * is_video, str(item.grid.t * is_video)
         if not is_right:
@@ -102,7 +102,7 @@ def in_prompt(handoff: Handoff, ids: NDArray[np.int64]) -> Iterator[Violation]:
             yield Violation("runs.shape_mismatch", message, f"{at}.runs")
         cursor = item.runs[-1].stop
         if framed and (last := shapes.frame_of(item.groups[-1], prompt_format)):
-            cursor = last.whole.stop
+            cursor = last.stop
 
 
 def _framed_video(
@@ -119,7 +119,7 @@ def _framed_video(
         if (
             text is None
             or frame is None
-            or not cursor <= frame.whole.offset <= text.offset <= text.stop <= len(ids)
+            or not cursor <= frame.start <= text.offset <= text.stop <= len(ids)
             or bool(text.length) != has_label
             or not not_text.isdisjoint(ids[text.offset : text.stop].tolist())
         ):
@@ -130,14 +130,15 @@ def _framed_video(
                 f"{field}.timestamp_tokens",
             )
             return
-        pads = frame.pads
-        for offset, markers in ((pads.offset - len(start_ids), start_ids), (pads.stop, end_ids)):
+        _, first, stop, cursor = frame
+        for offset, markers in ((first - len(start_ids), start_ids), (stop, end_ids)):
             if (found := ids[offset : offset + len(markers)].tolist()) != list(markers):
                 message = f"{field} needs markers {list(markers)} at index {offset}, not {found}"
                 yield Violation("markers.missing", message, f"token_ids[{offset}]")
                 return
-        if pads.length and (run := next(runs, None)) != pads:
-            message = f"{field} has its pads at {pads} but the item's next run is {run}"
+        if first == stop:
+            continue
+        if (run := next(runs, None)) is None or (run.offset, run.stop) != (first, stop):
+            message = f"{field} has its pads at {frame.pads} but the item's next run is {run}"
             yield Violation("runs.shape_mismatch", message, f"{at}.runs")
             return
-        cursor = frame.whole.stop

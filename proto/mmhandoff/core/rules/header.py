@@ -10,7 +10,13 @@ import numpy as np
 from mmhandoff.core import shapes
 from mmhandoff.core.errors import Violation
 from mmhandoff.core.handoff import MAJOR, Handoff, Version
-from mmhandoff.core.model import FRAME_LABELS, NORMAL_FORMS, POSITION_SCHEMES, ModelIdentity
+from mmhandoff.core.model import (
+    FRAME_LABELS,
+    NORMAL_FORMS,
+    POSITION_SCHEMES,
+    ModelIdentity,
+    PromptFormat,
+)
 from mmhandoff.core.tensor import ROW_DTYPES, Array
 
 _REQUIRED_FACTS = (
@@ -65,12 +71,30 @@ def identity(model: ModelIdentity) -> Iterator[Violation]:
             "timestamps_in_prompt",
             "model.format.frame_label",
         )
+    yield from _modalities(model.format)
     required: tuple[str, ...] = _REQUIRED_FACTS
-    if shapes.label_side(model.format):
+    if shapes.label_side(model.format) in FRAME_LABELS:
         required += ("format.group_start_ids", "format.group_end_ids")
     for path in required:
         if not attrgetter(path)(model):
             yield Violation("model.incomplete", f"the model's {path} is not set", f"model.{path}")
+
+
+def _modalities(prompt_format: PromptFormat) -> Iterator[Violation]:
+    """One that this release does not know is passed over here, and refused on an item."""
+    taken, uncuttable = prompt_format.modalities, prompt_format.uncuttable
+    pad_ids, problems = prompt_format.pad_ids, {}
+    if taken and (not pad_ids or len(set(taken)) < len(taken)):
+        problems["modalities"] = "must name image, video or audio, and nothing twice"
+    # A misspelt name would leave its runs to be cut.
+    if uncuttable and len(set(uncuttable).intersection(taken or pad_ids)) < len(uncuttable):
+        problems["uncuttable"] = "must name only modalities that the model takes, and each once"
+    for modality, pad in pad_ids.items():
+        if not 0 <= pad < 1 << 32:
+            problems[f"{modality}_pad_id"] = "must be an unsigned 32-bit number"
+    for name, problem in problems.items():
+        message = f"the model's format.{name} is {getattr(prompt_format, name)!r}, but {problem}"
+        yield Violation("model.modalities_invalid", message, f"model.format.{name}")
 
 
 def same_model(

@@ -38,7 +38,9 @@ def placement(handoff: Handoff, ids: NDArray[np.int64]) -> Iterator[Violation]:
 
 def _order(handoff: Handoff) -> Iterator[Violation]:
     num_tokens, cursor = len(handoff.token_ids), 0
+    follows_uncuttable = False
     for index, item in enumerate(handoff.items):
+        is_uncuttable = item.modality in handoff.model.format.uncuttable
         if not item.runs:
             yield Violation("runs.empty", f"items[{index}] has no runs", f"items[{index}].runs")
         for number, run in enumerate(item.runs):
@@ -48,12 +50,13 @@ def _order(handoff: Handoff) -> Iterator[Violation]:
             elif run.offset < 0 or run.stop > num_tokens:
                 message = f"{at} is {run} but the prompt has {num_tokens} tokens"
                 yield Violation("runs.out_of_bounds", message, at)
-            # Two runs of one item that touch are one run, wrongly split.
-            elif run.offset < cursor + bool(number):
+            # Two runs of one item that touch are one run, wrongly split. Two uncuttable runs
+            # that touch are one to the model, which would attend both ways across them.
+            elif run.offset < cursor + bool(number or (is_uncuttable and follows_uncuttable)):
                 message = f"{at} is {run} but the run before it ends at {cursor}"
                 yield Violation("runs.unordered", message, at)
             else:
-                cursor = run.stop
+                cursor, follows_uncuttable = run.stop, is_uncuttable
 
 
 def special_tokens(handoff: Handoff, ids: NDArray[np.int64]) -> Iterator[Violation]:
