@@ -6,15 +6,20 @@ import os
 import subprocess
 import sys
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from mmhandoff.client import AsyncClient
+from mmhandoff.client import AsyncClient, Client
 from mmhandoff.client.upload import ranked
-from mmhandoff.core import InvalidRequestError
-from tests.support import services
+from mmhandoff.conformance.cases import load_cases
+from mmhandoff.core import InvalidRequestError, check, from_bytes, to_bytes
+from mmhandoff.diagnostics.conformance import run_on_service
+from tests.conformance.additions import MODELS
+from tests.support import layouts, services
 from tests.support.chats import ask, image, video
 from tests.support.fronts import long_clip, uuids_alone
 from tests.support.meters import Meters
@@ -27,12 +32,21 @@ _NUMBERS = count()
 
 
 @pytest.fixture(scope="module")
-def old(tmp_path_factory, qwen):
-    """Its services, and the environment in which a program imports its code."""
+def tree(tmp_path_factory):
     tree = tmp_path_factory.mktemp("released")
     source = subprocess.check_output(["git", "archive", RELEASE, *FOLDERS], cwd=services.ROOT)
     subprocess.run(["tar", "-x", "-C", tree], input=source, check=True)
-    environment = {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in FOLDERS)}
+    return tree
+
+
+def importing(tree):
+    return {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in FOLDERS)}
+
+
+@pytest.fixture(scope="module")
+def old(tree, qwen):
+    """Its services, and the environment in which a program imports its code."""
+    environment = importing(tree)
 
     def start(kind, *flags):
         command = [*PYTHON, "-c", "from mmhandoff.cli.main import main; main()", kind, *flags]
@@ -137,3 +151,79 @@ async def test_its_prefill_reads_rows_that_were_shared(old, new, answers, files,
     async with AsyncClient(encoder=new.encoders, prefill=old.prefill) as client:
         await answers(client, ask(*named, **options), like=ask(*parts, **options))
     assert await new.meters.each("assists_total:done") == [2, 0]
+
+
+def judged_by(tree, handoffs):
+    """For each, the old core's refusal or its one window. Either way it relays the same bytes."""
+    sent = [to_bytes(handoff).hex() for handoff in handoffs]
+    output = subprocess.check_output(
+        [*PYTHON, Path(__file__).with_name("old_receiver.py")],
+        input=json.dumps(sent).encode(),
+        env=os.environ | importing(tree),
+    )
+    report = json.loads(output)
+    assert Path(report["source"]).is_relative_to(tree)
+    relayed = [from_bytes(bytes.fromhex(each.pop("relayed"))) for each in report["verdicts"]]
+    assert relayed == list(handoffs)
+    return report["verdicts"]
+
+
+def as_read_today(handoff):
+    checked = check(handoff)
+    window = checked.window(0, checked.num_tokens)
+    rows = window.gather(layouts.inline_rows(handoff)).astype(np.float32)
+    return {"positions": window.positions.tolist(), "rows": rows.tolist()}
+
+
+def require_refusal_by_name(handoff, verdict):
+    assert verdict["rule"] == "version.feature_unsupported"
+    assert all(repr(name) in verdict["message"] for name in handoff.version.required_features)
+
+
+def test_its_core_refuses_each_new_kind_of_handoff_by_naming_the_features(tree):
+    cases = [case for case in load_cases(with_features=True) if case.features and not case.rules]
+    handoffs = [from_bytes(case.handoff) for case in cases]
+    assert len(handoffs) > 40
+    for handoff, verdict in zip(handoffs, judged_by(tree, handoffs), strict=True):
+        require_refusal_by_name(handoff, verdict)
+
+
+def test_its_core_reads_what_uses_no_feature_even_from_a_model_of_a_new_format(tree):
+    handoffs = [layouts.write(3, identity=model) for model in MODELS.values()]
+    handoffs.append(layouts.write(1, layouts.Picture(), identity=MODELS["mrope-label-after"]))
+    assert judged_by(tree, handoffs) == list(map(as_read_today, handoffs))
+
+
+async def encoded_by(model, *requests):
+    async with services.encoder_here(model.encoder) as address, AsyncClient(encoder=address) as own:
+        return [await own.fetch((await own.encode(request)).handoff) for request in requests]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "smolvlm"])
+async def test_its_core_reads_todays_handoffs_of_the_families_that_it_served(
+    tree, tiny, files, family
+):
+    requests = ask(image(files.picture())), ask(video(long_clip(files, 1)))
+    handoffs = await encoded_by(tiny(family), *requests)
+    assert judged_by(tree, handoffs) == list(map(as_read_today, handoffs))
+    for handoff in handoffs:
+        newer = attrgetter("modalities", "audio_pad_id", "frame_label", "uncuttable")
+        assert not any(newer(handoff.model.format))
+
+
+@pytest.mark.parametrize("family", ["gemma4", "glm4v", "internvl"])
+async def test_its_core_refuses_a_new_familys_video_and_reads_its_text(tree, tiny, files, family):
+    seen, text = await encoded_by(tiny(family), ask(video(long_clip(files, 1))), ask())
+    refusal, read = judged_by(tree, [seen, text])
+    assert "frame_labels" in seen.version.required_features
+    require_refusal_by_name(seen, refusal)
+    assert read == as_read_today(text)
+
+
+def test_its_prefill_service_passes_todays_kit_and_refuses_what_it_lacks(old):
+    with Client(prefill=old.prefill) as client:
+        outcomes = {each.name: each for each in run_on_service(client, timeout=60)}
+    assert [each for each in outcomes.values() if each.status == "failed"] == []
+    for name in ("valid/video", "valid/audio", "valid/plain-pruning", "fault/uncuttable-run/image"):
+        assert outcomes[name].status == "passed"
+        assert ("lacks" in outcomes[name].reason) == (name != "valid/video")
