@@ -14,6 +14,7 @@ import transformers
 
 from mmhandoff.client import AsyncClient
 from tests.support import services
+from tests.support.chats import ask, image
 from tests.support.oracle import differences
 
 PINNED = {"PYTHONPATH": os.environ["TRTLLM_PINS"]}
@@ -62,3 +63,27 @@ async def test_either_encoder_feeds_either_engine_with_one_identity_and_layout(q
                     assert differences(answer, wanted) == []
                     layouts.add(layout_of(answer.handoff))
                 assert len(layouts) == 1
+
+
+async def test_qwen2_5s_video_times_are_the_same_from_the_pinned_encoder(tiny, files):
+    """The pinned transformers has other positions for it, which must play no part."""
+    model = tiny("qwen2_5_vl", dtype="float32")
+    with command("encoder", model.folder) as encoder, command("prefill", model.folder) as prefill:
+        async with AsyncClient(encoder=encoder.address, prefill=prefill.address) as client:
+            small = {"fps": 2, "size": {"shortest_edge": 1024, "longest_edge": 2048}}
+            for request in (files.mixed(), files.mixed(mm_processor_kwargs=small)):
+                answer = await client.chat(request).result()
+                assert differences(answer, model.oracle.answer(request)) == []
+
+
+@pytest.mark.parametrize("model_type", ["llava_next", "qwen3_5_moe"])
+async def test_the_built_in_encoder_feeds_a_pinned_engine(tiny, files, model_type):
+    model = tiny(model_type)
+    request = ask(image(files.picture(0, 192, 96)), " and ", image(files.picture(1, 32, 96)))
+    with command("prefill", model.folder) as prefill:
+        async with (
+            services.encoder_here(model.encoder) as encoder,
+            AsyncClient(encoder=encoder, prefill=prefill.address) as client,
+        ):
+            answer = await client.chat(request).result()
+    assert differences(answer, model.oracle.answer(request)) == []

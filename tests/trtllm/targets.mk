@@ -3,8 +3,10 @@ TRTLLM_PINS := $(CURDIR)/build/trtllm-pins
 .PHONY: test-trtllm-pins
 
 # The packages that the pins hide register pytest plug-ins that the pinned ones lack.
+# test_models.py needs the built-in encoder, which the pins cannot run. across_pins.py stands for it.
 test-trtllm-pins: $(READY) $(TRTLLM_PINS)/.ready
-	PYTHONPATH=$(TRTLLM_PINS) $(BIN)/pytest --disable-plugin-autoload -p asyncio -p timeout tests/trtllm
+	PYTHONPATH=$(TRTLLM_PINS) $(BIN)/pytest --disable-plugin-autoload -p asyncio -p timeout \
+		tests/trtllm --ignore tests/trtllm/test_models.py
 	TRTLLM_PINS=$(TRTLLM_PINS) $(BIN)/pytest tests/trtllm/across_pins.py
 
 # Resolved together with our own requirements, and put ahead of .venv, which lends torch.

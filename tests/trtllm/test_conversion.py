@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from mmhandoff.adapters.family import FrameFormat
 from mmhandoff.adapters.interface import Expansion
-from mmhandoff.adapters.models.families import Timestamps
+from mmhandoff.adapters.models.families import Traits
 from mmhandoff.adapters.trtllm import inputs
 from mmhandoff.adapters.trtllm.outputs import Encoded, assemble
 from mmhandoff.core import FrameGroup, Grid, Lease, Span, TensorHandle, check
@@ -34,9 +35,13 @@ ENCODED = Encoded(
 )
 CHECKPOINT = SimpleNamespace(
     identity=layouts.model(),
-    family=SimpleNamespace(timestamps=Timestamps(lambda seconds: f"<{seconds}s>", "")),
+    has_grids=True,
+    family=Traits(
+        frames=FrameFormat(start="S", end="E", label=r"<\d\.\ds>"),
+        spell_time=lambda seconds: f"<{seconds}s>",
+    ),
     tokenizer=SimpleNamespace(
-        backend_tokenizer=SimpleNamespace(decode=lambda ids: "".join(map(SPELLING.get, ids)))
+        backend_tokenizer=SimpleNamespace(decode=lambda ids, **_: "".join(map(SPELLING.get, ids)))
     ),
 )
 

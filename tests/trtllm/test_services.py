@@ -347,6 +347,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_at_start_up(trt, phrase, s
         trt.prefill_back_end(settings, **arguments)
 
 
-def test_a_family_that_the_adapter_does_not_know_is_refused_at_start_up(trt, models):
-    with refused("model.unsupported", "qwen2_5_vl"):
-        trt.encoder_back_end({"folder": models("qwen2_5_vl").folder})
+def test_a_type_that_the_engine_does_not_split_is_refused_at_start_up(trt, models):
+    for start in (trt.encoder_back_end, trt.prefill_back_end):
+        with refused("model.unsupported", "'qwen2_vl'", "no prefill apart"):
+            start({"folder": models("qwen2_vl").folder})

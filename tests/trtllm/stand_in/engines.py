@@ -8,13 +8,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import transformers as hf
 
-from tests.trtllm.stand_in import handles, values, worker
+from tests.trtllm.stand_in import handles, values, worker, zoo
 from tests.trtllm.stand_in.handles import PortableContainer
 from tests.trtllm.stand_in.processor import InputProcessor, mrope
 from tests.trtllm.stand_in.sampler import Sampler
@@ -37,6 +38,7 @@ class Args:
     guided_decoding_backend: str | None = None
     speculative_config: object = None
     sampler_type: str = "auto"
+    trust_remote_code: bool = False
 
     def __post_init__(self):
         defaults = {"enable_block_reuse": True, "tokens_per_block": 32, "mamba_state_config": {}}
@@ -108,7 +110,7 @@ class RequestOutput:
 
 @cache
 def _load(folder):
-    model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype="auto").eval()
+    model = hf.AutoModelForMultimodalLM.from_pretrained(folder, dtype="auto").eval()
     return hf.AutoProcessor.from_pretrained(folder), model.requires_grad_(False)
 
 
@@ -121,6 +123,9 @@ class _Base:
         require(not unknown, f"{type(self).__name__} got invalid argument: {min(unknown or [''])}")
         self.args, self._hf_model_dir = Args(model=model, **kwargs), Path(model)
         processor, self._model = _load(str(model))
+        self._kind = zoo.kind_of(self._model)
+        is_trusted = self.args.trust_remote_code or not self._kind.needs_remote_code
+        require(is_trusted, "trust_remote_code must be True")
         self.input_processor = InputProcessor(processor, self._model, self.kinds.is_fixed)
         self._is_in_process = os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1"
         self._executor = BaseWorker() if self._is_in_process else object()
@@ -181,7 +186,8 @@ class _Base:
         sent = params.multimodal_data.get("mrope_config", {}).values()
         has_media = torch.isin(torch.tensor(ids), self.input_processor.get_mm_token_ids()).any()
         by_value = [each["method_key"] for each in sent] == [handles.BYTES] * 2
-        require(by_value or not (sent or has_media), "decode requires portable mRoPE")
+        needs_mrope = sent or (has_media and self._kind.has_mrope)
+        require(by_value or not needs_mrope, "decode requires portable mRoPE")
         if has_media and self.args.kv_cache_config.enable_block_reuse:
             require(params.multimodal_input, "KV reuse requires cache identity")
 
@@ -266,6 +272,8 @@ class LLM(_Base):
         return self._submit(inputs, sampling, disaggregated_params, streaming, cache_salt)
 
     def _run(self, request, data):
+        if data or request.spans:
+            require(self.has_tower or not self._kind.needs_tower, "it cannot be disaggregated yet")
         if data.keys() & {"image", "video"}:
             require(self.has_tower, "raw media needs a vision tower")
             rows = worker.encode(self._model, data)
@@ -280,11 +288,15 @@ class LLM(_Base):
             states = worker.prompt_states(self._model, request.ids, data)
         if self._reuses:
             known = request.ids, request.spans, request.salt
-            cached = worker.reuse(self._cache, states, *known, step)
+            cached, store = worker.reuse(self._cache, states, *known, step)
+        if request.kind != "generation_only":
+            self._prefill(request, states, data, cached)
+        if self._reuses:
+            store()
         last = self._decode(request, states, tokens, worker.delta_of(data), cached)
         if request.kind == "context_only":
             TRANSFERS[request.given.disagg_request_id] = states
-            for _ in range(cached, len(request.ids), self.args.max_num_tokens):
+            for _ in request.chunks:
                 mrope_handles = self._export_mrope(data)  # only the last chunk's are returned
             last["params"] = replace(
                 request.given,
@@ -297,6 +309,14 @@ class LLM(_Base):
             )
         return last
 
+    def _prefill(self, request, states, data, cached):
+        ids = request.ids
+        takes_row = torch.isin(torch.tensor(ids), self.input_processor.get_mm_token_ids())
+        starts = range(cached, len(ids), self.args.max_num_tokens)
+        request.chunks = list(pairwise([*starts, len(ids)]))
+        for start, stop in request.chunks:
+            worker.fuse_rows(states, data, takes_row, start, stop)
+
     def _decode(self, request, states, tokens, delta, cached):
         sampling, sent = request.sampling, 0
         ends = torch.tensor(self._model.generation_config.eos_token_id).view(-1).tolist()
@@ -308,7 +328,8 @@ class LLM(_Base):
                 return {"reason": "cancelled"}
             if tokens:
                 # In older source, the deltas of the other requests in its batch would shift.
-                require(self.kinds.is_fixed or delta is not None, "a request decodes with no delta")
+                needs_delta = self._kind.has_mrope and not self.kinds.is_fixed
+                require(delta is not None or not needs_delta, "a request decodes with no delta")
                 position = len(states) + (delta or 0)
                 states.append(worker.state_of(self._model, tokens[-1][0], position))
             logits = worker.next_logits(self._model, states)

@@ -1,4 +1,4 @@
-"""The engine's input processor for Qwen3-VL, and the handoff that it has of its own."""
+"""The engine's input processor, and its own handoff. Of media, it takes only Qwen's."""
 
 import hashlib
 from contextlib import suppress
@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 import numpy as np
 import torch
 
-from tests.trtllm.stand_in import values
+from tests.trtllm.stand_in import values, zoo
 from tests.trtllm.stand_in.values import require
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -16,12 +16,20 @@ PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 class InputProcessor:
     def __init__(self, processor, model, is_fixed):
-        self._processor, self._model, self._config = processor, model, model.config
+        self._processor, self._model, self._kind = processor, model, zoo.kind_of(model)
         self._is_fixed = is_fixed
+        if self._kind.is_split:
+            self.support_mm_disagg = True
         self.multimodal_hashing_supported = None
 
     def get_mm_token_ids(self):
-        return torch.tensor([self._config.image_token_id, self._config.video_token_id])
+        return self._ids_of(self._kind.row_tokens)
+
+    def get_mm_special_token_ids(self):
+        return self._ids_of(self._kind.markers) if self._kind.markers else None
+
+    def _ids_of(self, tokens):
+        return torch.tensor(self._processor.tokenizer.convert_tokens_to_ids(list(tokens)))
 
     def from_media(self, inputs):
         """The first prompt settles whether it hashes, even if that prompt is itself at fault."""
@@ -37,6 +45,7 @@ class InputProcessor:
         media, options = inputs["multi_modal_data"], dict(inputs.get("mm_processor_kwargs") or {})
         if videos := media.get("video"):
             options["videos"] = [_stacked(each.frames) for each in videos]
+        if videos and self._kind.passes_video_metadata:
             options["video_metadata"] = [
                 each.metadata | {"total_num_frames": len(each.frames)} for each in videos
             ]
@@ -80,11 +89,11 @@ class InputProcessor:
 
     def from_handles(self, inputs, params):
         rows = params.multimodal_embedding_handles
-        levels = 1 + len(getattr(self._config.vision_config, "deepstack_visual_indexes", ()))
-        width = levels * self._config.text_config.hidden_size
+        require(self._kind.is_split, "disaggregated inference is not supported for this model")
+        width = zoo.row_width(self._model)
         require(all(each["tensor_size"][1:] == [width] for each in rows), "width", RuntimeError)
         lengths = [each["tensor_size"][0] for each in rows]
-        if layout := getattr(params, "multimodal_input_layout", None):
+        if self._kind.reads_layout and (layout := getattr(params, "multimodal_input_layout", None)):
             require(layout.multimodal_embedding_lengths == lengths, "embedding lengths differ")
             types = layout.item_types or []
             require(len(types) == len(rows) and set(types) <= {0, 1}, "an item has no type")

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mmhandoff.adapters.trtllm import handles
+from mmhandoff.adapters.trtllm import handles, models
 from mmhandoff.adapters.trtllm import state as states
 from mmhandoff.adapters.trtllm.handles import Exports
 from mmhandoff.adapters.trtllm.inputs import (
@@ -54,6 +54,7 @@ def generate_async(
     """
     model = checkpoint_of(llm).identity
     checked = check(handoff, model=model, compatible_digests=compatible_digests)
+    models.require_runnable(llm, checked)
     require_room(llm, checked.num_tokens)
     if context_only:
         require_transceiver(llm)
@@ -130,6 +131,7 @@ def decode_async(
 
     model = checkpoint_of(llm).identity
     checked = check(handoff, model=model, compatible_digests=compatible_digests)
+    models.require_runnable(llm, checked)
     require_transceiver(llm)
     require_context(llm, checked.num_tokens)
     values, hashes = states.read(state, checked)

@@ -22,9 +22,10 @@ from mmhandoff.adapters.interface import (
 )
 from mmhandoff.adapters.models import layout, options, video
 from mmhandoff.adapters.models.prompt import PromptWriter, Spliced
-from mmhandoff.adapters.trtllm import outputs, target
+from mmhandoff.adapters.trtllm import outputs, target, timing
 from mmhandoff.core.errors import InternalError, InvalidHandoffError
 from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.model import PromptFormat
 from mmhandoff.core.positions import with_implied_positions
 from mmhandoff.core.tensor import Array
 from mmhandoff.media import decode_image
@@ -58,21 +59,23 @@ class TrtllmEncoder:
         return options.for_part(self._processor, of_chat, own, modality)
 
     def prepare(self, media: Media, given: Options) -> tuple[Expansion, Iterator[Array]]:
+        timings = []
         if media.modality == "image" and not isinstance(media.content, SampledVideo):
             pixels = decode_image(media.content, self._limits)
             self._bound_resizing("image", pixels, given)
             content = Image.fromarray(pixels)
         else:
-            content, given = self._video(media, given)
+            content, given, times = self._video(media, given)
+            timings.append(times)
         inputs = {
             "prompt": _framed(self._processor, media.modality),
             "multi_modal_data": {media.modality: [content]},
             "mm_processor_kwargs": dict(given),
         }
-        processed = outputs.process(self._encoder, self._checkpoint, inputs)
+        processed = outputs.process(self._encoder, self._checkpoint, inputs, timings)
         token_ids = processed.inputs.prompt_token_ids
-        # An image keeps the template's markers. Whether a video does is the processor's affair.
-        own_ids = token_ids[1:-1] if media.modality == "image" else token_ids
+        has_own_markers = media.modality == "video" and self.model.format.timestamps_in_prompt
+        own_ids = token_ids if has_own_markers else token_ids[1:-1]
         text = self._checkpoint.tokenizer.backend_tokenizer.decode(own_ids, False)
         return replace(processed.expansions[0], text=text), self._rows(processed)
 
@@ -102,8 +105,8 @@ class TrtllmEncoder:
         del encoded  # and with it the engine's memory
         yield alone.items[0].rows.array()
 
-    def _video(self, media: Media, given: Options) -> tuple[Any, Options]:
-        """With the options that the engine's processor is to be given."""
+    def _video(self, media: Media, given: Options) -> tuple[Any, Options, timing.Timing]:
+        """With the options that the engine's processor is to be given, and the video's times."""
         from tensorrt_llm.inputs.multimodal_data import VideoData
 
         sampler = self._processor.video_processor
@@ -117,23 +120,32 @@ class TrtllmEncoder:
             "fps": facts.fps,
             "frames_indices": indices + indices[-1:] * (len(frames) - len(indices)),
         }
-        return VideoData(frames=list(map(Image.fromarray, frames)), metadata=metadata), given
+        data = VideoData(frames=list(map(Image.fromarray, frames)), metadata=metadata)
+        return data, given, timing.of_frames(self._checkpoint, clip.times, facts.sampled_fps)
 
     def _bound_resizing(self, modality: str, pixels: Array, given: Options) -> None:
         """An estimate, since the engine's transformers cannot count patches without making them."""
         size = given.get("size") or dict(getattr(self._processor, f"{modality}_processor").size)
         area = math.prod(pixels.shape[:-1])
         if given.get("do_resize", True):
-            area = max(size["shortest_edge"], min(area, size["longest_edge"]))
+            # Qwen2.5's size bounds a frame, and Qwen3's the whole video.
+            is_of_frame = modality == "video" and not self.model.format.timestamps_in_prompt
+            scale = len(pixels) if is_of_frame else 1
+            area = max(size["shortest_edge"] * scale, min(area, size["longest_edge"] * scale))
         self._limits.enforce(f"{modality}_pixels", area, "pixels after resizing")
 
 
 class _Writer(PromptWriter):
+    def __init__(self, processor: Any, prompt_format: PromptFormat, max_tokens: int) -> None:
+        super().__init__(processor, prompt_format, max_tokens)
+        slots = [processor.video_token, processor.image_token]
+        if prompt_format.timestamps_in_prompt:  # such a video's text has the markers in it
+            slots.insert(0, _framed(processor, "video"))
+        self._slots = re.compile("|".join(map(re.escape, slots)))
+
     def _splice(self, text: str, items: Sequence[Expansion]) -> Spliced:
         """The engine's transformers has no method for this."""
-        processor = self._processor
-        slots = (_framed(processor, "video"), processor.video_token, processor.image_token)
-        spliced, *between = re.split("|".join(map(re.escape, slots)), text)
+        spliced, *between = self._slots.split(text)
         spans = []
         for item, after in zip(items, between, strict=True):
             spans.append((len(spliced), len(spliced) + len(item.text)))
@@ -143,4 +155,4 @@ class _Writer(PromptWriter):
 
 def _framed(processor: Any, modality: str) -> str:
     pad = getattr(processor, f"{modality}_token")
-    return f"{processor.vision_start_token}{pad}{processor.vision_end_token}"
+    return f"<|vision_start|>{pad}<|vision_end|>"

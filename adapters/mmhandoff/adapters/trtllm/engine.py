@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import os
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any
 
 from mmhandoff.adapters.interface import Backend, RowSource, Step
 from mmhandoff.adapters.models.checkpoint import first_line
-from mmhandoff.adapters.trtllm import calls, target
+from mmhandoff.adapters.trtllm import calls, models, target
 from mmhandoff.adapters.trtllm.handles import Exports
 from mmhandoff.adapters.trtllm.inputs import engine_inputs
 from mmhandoff.adapters.trtllm.sampling import end_ids, ends_answer, offered, sampling_params
@@ -35,16 +34,16 @@ class TrtllmEngine:
         self._context_only = arguments.pop("context_only", False)
         if not isinstance(self._context_only, bool):
             raise InvalidRequestError("setting.invalid", "context_only must be true or false")
-        os.environ["TLLM_MULTIMODAL_DISAGGREGATED"] = "1"  # the workers then build no vision tower
         self._llm = llm = target.start("LLM", replace(backend, engine_args=arguments))
+        checkpoint = target.checkpoint_of(llm)
         try:
+            models.require_prefill(llm, checkpoint.identity)
             if self._context_only:
                 target.require_transceiver(llm)
             self.prefix_reuse = target.reuses_prefixes(llm)
         except BaseException:
             self.close()
             raise
-        checkpoint = target.checkpoint_of(llm)
         self.model = checkpoint.identity
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
         self.context_tokens = target.context_tokens(llm)
@@ -56,6 +55,7 @@ class TrtllmEngine:
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
         llm, exports, only = self._llm, Exports(), self._context_only
+        models.require_runnable(llm, checked)
         target.require_room(llm, checked.num_tokens)
         with target.typed_errors(llm):
             params = sampling_params(sampling, self.model.format.vocab_size, checked.num_tokens)

@@ -12,18 +12,18 @@ import torch
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.placement import item_hashes
 from mmhandoff.adapters.trtllm.handles import Exports, Handle
+from mmhandoff.adapters.trtllm.models import ITEM_TYPES, SPLITS
 from mmhandoff.adapters.trtllm.target import has_layout_field
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidHandoffError
 from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array
 
-_ITEM_TYPES = {"image": 0, "video": 1}
 _MAX_SALT_BYTES = 256
 
 
 def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
-    """A run is pads only, as when the engine encodes for itself, so there are no special tokens."""
+    """A run is pads only. Markers have no rows, so the engine embeds and keys them as text."""
     items = checked.handoff.items
     runs = [run for item in items for run in item.runs]
     return {
@@ -34,14 +34,14 @@ def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
         "multimodal_item_run_cu_offsets": [0, *accumulate(len(item.runs) for item in items)],
         "multimodal_run_positions": [run.offset for run in runs],
         "multimodal_run_lengths": [run.length for run in runs],
-        "item_types": [_ITEM_TYPES[item.modality] for item in items],
+        "item_types": [ITEM_TYPES[item.modality] for item in items],
     }
 
 
 def hash_words(checked: CheckedHandoff) -> list[list[int]]:
     """Eight signed int32 per item, by which the engine finds KV blocks."""
     for index, item in enumerate(checked.handoff.items):
-        if item.groups and not item.groups[0].rows.length:
+        if checked.handoff.mrope and item.groups and not item.groups[0].rows.length:
             # It would move the positions of text that comes before the first hashed token.
             at = f"items[{index}]"
             message = f"{at} keeps no row of its first frame group, which TensorRT-LLM cannot key"
@@ -64,16 +64,16 @@ def engine_inputs(
     layout, hashes = layout_fields(checked), hash_words(checked)
     # torch has no read-only tensors.
     embeddings = [exports.add(to_torch(each.copy())) for each in rows]
-    if context_only and not embeddings:
-        # The worker would leak a copy of the positions for each chunk. Text that is decoded here
-        # does need them: in older releases, a request with no delta shifts those of its batch.
+    if not embeddings and (context_only or checked.handoff.mrope is None):
+        # With context_only, the worker would leak a copy of mRoPE positions for each chunk. Text
+        # that is decoded here needs them: in older releases, a missing delta shifts its batch's.
         return PreprocessedInputs(
             prompt_token_ids=layout["prompt_token_ids"], multimodal_params=None
         )
     mrope = export_mrope(checked, exports.add)
     if not embeddings:
-        params = MultimodalParams(multimodal_data={"mrope_config": mrope})
-    elif has_layout_field():
+        params = MultimodalParams(multimodal_data=_mrope_data(mrope))
+    elif has_layout_field() and SPLITS[checked.handoff.model.family].reads_layout_field:
         return _by_layout_field(llm, layout, hashes, embeddings, mrope)
     else:
         params = _by_hand(llm, layout, hashes, embeddings, mrope)
@@ -90,9 +90,12 @@ def decode_inputs(
     layout = layout_fields(checked)
     params = MultimodalParams(
         multimodal_input=_hashed_runs(layout, hashes) if hashes else None,
-        multimodal_data={"mrope_config": mrope},
+        multimodal_data=_mrope_data(mrope),
     )
-    return PreprocessedInputs(prompt_token_ids=layout["prompt_token_ids"], multimodal_params=params)
+    return PreprocessedInputs(
+        prompt_token_ids=layout["prompt_token_ids"],
+        multimodal_params=params if hashes or mrope else None,
+    )
 
 
 def hashes_in(inputs: Any) -> list[list[int]]:
@@ -103,6 +106,9 @@ def hashes_in(inputs: Any) -> list[list[int]]:
 def export_mrope(
     checked: CheckedHandoff, export: Callable[[torch.Tensor], Handle]
 ) -> dict[str, Handle]:
+    """Nothing for plain positions, which the engine counts for itself."""
+    if checked.handoff.mrope is None:
+        return {}
     length = checked.num_tokens
     positions = torch.from_numpy(checked.window(0, length).positions)[:, None]
     delta = checked.decode_positions(length, length + 1)[:1] - length
@@ -110,6 +116,10 @@ def export_mrope(
         "mrope_position_ids": export(positions),
         "mrope_position_deltas": export(torch.from_numpy(delta).to(torch.int32)),
     }
+
+
+def _mrope_data(mrope: dict[str, Handle]) -> dict[str, Any]:
+    return {"mrope_config": mrope} if mrope else {}
 
 
 def _by_layout_field(
@@ -153,7 +163,7 @@ def _by_hand(
         "multimodal_embedding": embeddings,
         "multimodal_embedding_lengths": layout["multimodal_embedding_lengths"],
         "layout_metadata": {"item_types": layout["item_types"]},
-        "mrope_config": mrope,
+        **_mrope_data(mrope),
     }
     # Chunked prefill and KV reuse find their rows by it.
     token_ids = layout["prompt_token_ids"]

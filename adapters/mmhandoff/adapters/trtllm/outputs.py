@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,8 +15,7 @@ from mmhandoff.adapters.models.arrays import to_numpy
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
 from mmhandoff.adapters.models.layout import Indices, items_of
 from mmhandoff.adapters.models.prompt import Prompt
-from mmhandoff.adapters.models.video import group_times
-from mmhandoff.adapters.trtllm import handles
+from mmhandoff.adapters.trtllm import handles, models, timing
 from mmhandoff.adapters.trtllm.target import (
     checkpoint_of,
     require_context,
@@ -35,6 +33,7 @@ from mmhandoff.core.handoff import Grid, Handoff, Mrope
 from mmhandoff.core.keys import digest
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import PromptFormat
+from mmhandoff.core.positions import with_implied_positions
 from mmhandoff.core.tensor import Array, TensorHandle
 
 _DATA = "multimodal_data"
@@ -64,20 +63,26 @@ def encode(encoder: Any, inputs: Mapping[str, Any], *, cache_salt: str = "") -> 
     with videos, and perhaps `mm_processor_kwargs`. This blocks.
     """
     checkpoint = checkpoint_of(encoder)
+    models.require_encoder(checkpoint.identity)
     require_own_process(encoder)
     processed = process(encoder, checkpoint, inputs)
     keys = _content_keys(processed, [checkpoint.identity.facts(), cache_salt])
     return assemble(checkpoint, processed.expansions, keys, run(encoder, processed), cache_salt)
 
 
-def process(encoder: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any]) -> Processed:
-    """Grids come from the processor's output, and times from its input."""
+def process(
+    encoder: Any,
+    checkpoint: Checkpoint,
+    inputs: Mapping[str, Any],
+    timings: Sequence[timing.Timing] = (),
+) -> Processed:
+    """Grids come from the processor's output. Times come from its input, unless they are given."""
     modality, media = _only_modality(inputs)
-    times: list[tuple[float, ...]] = [()] * len(media)
     if modality == "video":
         _require_sampled(inputs.get("mm_processor_kwargs") or {})
-        group_frames = checkpoint.config.vision_config.temporal_patch_size
-        times = [group_times(_frame_times(each), group_frames) for each in media]
+        timings = timings or [timing.of_video_data(checkpoint, each) for each in media]
+    else:
+        timings = [{}] * len(media)
     with typed_errors(encoder):
         try:
             with handles.EXPORT_LOCK, _without_hashing(encoder.input_processor):
@@ -95,8 +100,8 @@ def process(encoder: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any]) -> 
     num_rows = patches // checkpoint.identity.format.spatial_merge_size**2
     data.setdefault("multimodal_embedding_lengths", num_rows.tolist())
     expansions = [
-        Expansion(modality=modality, text="", grid=Grid(*grid), timestamps=own)
-        for grid, own in zip(grids.tolist(), times, strict=True)
+        Expansion(modality=modality, text="", grid=Grid(*grid), **own)
+        for grid, own in zip(grids.tolist(), timings, strict=True)
     ]
     return Processed(processed, expansions)
 
@@ -172,18 +177,6 @@ def _require_sampled(options: Mapping[str, Any]) -> None:
         )
 
 
-def _frame_times(video: Any) -> list[float]:
-    metadata = getattr(video, "metadata", {})
-    indices, fps = metadata.get("frames_indices"), metadata.get("fps")
-    if indices is None or not 0 < (fps or 0) < math.inf:
-        message = "a video must be a VideoData whose metadata has frames_indices and fps"
-        raise InvalidRequestError("frames.times_missing", message, "multi_modal_data.video")
-    if len(indices) != len(video.frames):
-        message = f"a video has {len(video.frames)} frames but {len(indices)} frames_indices"
-        raise InvalidRequestError("frames.invalid", message, "multi_modal_data.video")
-    return [float(index / fps) for index in indices]
-
-
 def _require_room(encoder: Any, num_patches: int, num_tokens: int) -> None:
     args = encoder.args
     tower = "encoder_max_num_tokens"
@@ -206,7 +199,10 @@ def assemble(
     cache_salt: str = "",
     limits: Limits | None = None,
 ) -> Handoff:
-    """The positions are the engine's, and the rules derive them again from the grids."""
+    """The positions are the engine's, and the rules derive them again from the grids.
+
+    Where the engine had to guess a video's times, they are derived from the real ones instead.
+    """
     identity, ids = checkpoint.identity, np.array(encoded.token_ids, np.int64)
     if len(encoded.rows) != len(expansions):
         raise InvalidHandoffError(
@@ -228,6 +224,8 @@ def assemble(
         mrope=Mrope(TensorHandle.inline(encoded.positions[:, 0]), encoded.delta),
         cache_salt=cache_salt,
     )
+    if any(timing.is_untimed(checkpoint, each.modality) for each in expansions):
+        handoff = with_implied_positions(handoff)
     return check(handoff, limits=limits).handoff
 
 

@@ -16,7 +16,7 @@ import transformers
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
-from mmhandoff.adapters.trtllm import state
+from mmhandoff.adapters.trtllm import models, state
 from mmhandoff.core.errors import (
     InternalError,
     InvalidHandoffError,
@@ -46,7 +46,7 @@ def checkpoint_of(engine: Any) -> Checkpoint:
         folder = Path(engine._hf_model_dir)
         verbosity = transformers.logging.get_verbosity()  # this process is the caller's
         try:
-            _checkpoints[engine] = _open(str(engine.args.model), folder)
+            _checkpoints[engine] = models.open_checkpoint(str(engine.args.model), folder)
         finally:
             transformers.logging.set_verbosity(verbosity)
     return _checkpoints[engine]
@@ -60,7 +60,12 @@ def start(kind: str, backend: Backend) -> Any:
         raise _invalid(f"device is {backend.device!r}; give TensorRT-LLM CUDA_VISIBLE_DEVICES")
     with _output_to_stderr():
         _require_supported()
-        checkpoint = _open(backend.name, backend.folder)
+        checkpoint = models.open_checkpoint(backend.name, backend.folder)
+        if kind == "LLM":
+            needs_tower = models.SPLITS[checkpoint.identity.family].needs_tower
+            os.environ[models.NO_TOWER] = "0" if needs_tower else "1"
+        else:
+            models.require_encoder(checkpoint.identity)
         if backend.dtype not in ("auto", saved := checkpoint.identity.dtype):
             raise _invalid(f"dtype is {backend.dtype!r}, but TensorRT-LLM runs this in {saved!r}")
         make = getattr(sys.modules["tensorrt_llm"], kind)
@@ -119,7 +124,7 @@ def reuses_prefixes(llm: Any) -> bool:
     from tensorrt_llm import SamplingParams
 
     checkpoint, is_on = checkpoint_of(llm), bool(llm.args.kv_cache_config.enable_block_reuse)
-    layers = getattr(checkpoint.config.text_config, "layer_types", None) or ()
+    layers = getattr(checkpoint.text_config, "layer_types", None) or ()
     if not (is_on and "linear_attention" in layers):
         return is_on
     length = min(_PROBE_TOKENS, context_tokens(llm) - 1, llm.args.max_num_tokens or _PROBE_TOKENS)
@@ -150,15 +155,6 @@ def typed_errors(engine: Any) -> Iterator[None]:
         raise InternalError(
             "engine.request_failed", f"TensorRT-LLM failed with {reason}"
         ) from error
-
-
-def _open(name: str, folder: Path) -> Checkpoint:
-    checkpoint = Checkpoint(name, folder)
-    model = checkpoint.identity
-    if model.position_scheme != "mrope" or not model.format.timestamps_in_prompt:
-        message = f"the TensorRT-LLM adapter takes models of Qwen3-VL's kind, not {model.family!r}"
-        raise InvalidRequestError("model.unsupported", message)
-    return checkpoint
 
 
 @contextmanager
