@@ -18,7 +18,7 @@ import tomllib
 import typer
 
 import mmhandoff.adapters
-from mmhandoff.adapters import interface
+from mmhandoff.adapters import family, interface
 from mmhandoff.cli.main import app
 from tests.compat.rule_ids import rule_ids
 from tests.support.services import ROOT
@@ -55,6 +55,7 @@ def _public_modules():
         module = importlib.import_module(name)
         yield module, getattr(module, "__all__", ())
     yield interface, interface.__all__
+    yield family, family.__all__
 
 
 def describe(path, found):
