@@ -1,6 +1,5 @@
-"""Every family, through both services, against transformers in one process."""
+"""Qwen's families, through both services, against transformers in one process."""
 
-import json
 import shutil
 
 import pytest
@@ -106,12 +105,6 @@ async def test_both_halves_match_on_a_gpu(qwen, files, rate, monkeypatch):
         answers = [await client.chat(request).result() for _ in range(2)]
     assert [answer.usage.cached_tokens for answer in answers] == [0, 40]
     assert [differences(answer, qwen.oracle.answer(request)) for answer in answers] == [[], []]
-
-
-def test_an_unsupported_model_is_refused_with_the_list(qwen, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava"}))
-    with refused("model.unsupported", "'llava'", *FAMILIES, "smolvlm"):
-        qwen.new_engine(folder=tmp_path)
 
 
 def resaved(qwen, folder, change):

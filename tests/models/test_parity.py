@@ -1,10 +1,21 @@
 """Every listed model type, through both services, against unmodified transformers."""
 
-import pytest
+import re
+from math import prod
 
-from mmhandoff.adapters.models.families import FAMILIES
+import pytest
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+
+from mmhandoff.adapters.family import Family
+from mmhandoff.adapters.models.families import FAMILIES, family_of
+from mmhandoff.adapters.models.identity import stored_tensors
+from mmhandoff.adapters.models.unserved import UNSERVED
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
+from mmhandoff.core import MMHandoffError
+from tests.models import table
 from tests.support.chats import ask, audio, image, turn, video
+from tests.support.checkpoints import RECIPES
 from tests.support.oracle import differences
 from tests.support.services import here
 
@@ -37,10 +48,8 @@ def others(files, modalities):
         yield ask(*lone, "Compare them")
 
 
-@pytest.mark.parametrize("model_type", TYPES)
-async def test_a_listed_type_matches_transformers(tiny, files, model_type):
-    model, modalities = tiny(model_type), FAMILIES[model_type].modalities
-    assert tuple(model.encoder.model.format.pad_ids) == modalities
+async def require_parity(model, files):
+    modalities = model.encoder.model.format.pad_ids
     engine = model.new_engine(prefix_cache_bytes=1 << 30)
     async with here(model.encoder, engine) as client:
 
@@ -70,3 +79,34 @@ async def test_a_listed_type_matches_transformers(tiny, files, model_type):
 
             wrong = await client.chat(chat(*items(files, modality, seed=2))).result()
             assert "logprobs" in differences(wrong, expected), "the comparison must be able to fail"
+    return engine
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+async def test_a_listed_type_matches_transformers_and_its_row_in_the_docs(tiny, files, model_type):
+    model = tiny(model_type)
+    engine = await require_parity(model, files)
+    assert tuple(engine.model.format.pad_ids) == FAMILIES[model_type].modalities
+    assert table.rows()[model_type] == table.row_of(model, engine)
+
+    # The digest covers what the encoder runs, and no more.
+    pattern, stored = family_of(model_type).vision_weights, stored_tensors(model.folder)
+    digested = sum(prod(each.shape) for each in stored if re.fullmatch(pattern, each.name))
+    assert digested == sum(map(torch.numel, model.encoder._model.state_dict().values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(UNSERVED.keys() & RECIPES))
+async def test_a_refused_type_would_be_wrong(tiny, files, model_type, monkeypatch):
+    monkeypatch.setitem(FAMILIES, model_type, Family())
+    with pytest.raises((AssertionError, MMHandoffError, ValueError)):
+        await require_parity(tiny(model_type), files)
+
+
+def test_every_type_in_transformers_is_listed_or_refused_or_named_as_untried():
+    assert table.rows().keys() == FAMILIES.keys()
+    assert table.names_under("Types that are refused") == UNSERVED.keys()
+    untried = table.names_under("Types that are untried")
+    known = [*FAMILIES, *UNSERVED, *untried]
+    assert sorted(known) == sorted(MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
+    assert RECIPES.keys().isdisjoint(untried)

@@ -115,8 +115,3 @@ async def test_sampled_frames_need_the_sources_length_which_the_prompt_states(cl
         prompt = oracle.processor.decode(handoff.token_ids, skip_special_tokens=True)
     assert "two frames from a 0:01:15" in prompt
     assert "Frame from 00:01:\nFrame from 01:01:" in prompt
-
-
-async def test_pruning_is_refused_by_name_on_plain_positions(client, circle):
-    with refused("pruning.unsupported", "video_pruning_rate", "smolvlm", "plain"):
-        await client.encode(ask(video(circle), video_pruning_rate=0.5))

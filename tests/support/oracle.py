@@ -77,7 +77,14 @@ class Oracle:
     def answer(self, request):
         if request.get("video_pruning_rate"):
             return self._pruned_answer(request)
-        return self.generate(self.inputs(request), request)
+        inputs = self.inputs(request)
+        kinds = {kind for kind in ("image", "video") if f"'{kind}_url'" in str(request["messages"])}
+        is_glm = self.model.config.model_type.startswith("glm")
+        if len(kinds) == 2 and is_glm and hasattr(self.model.model, "get_rope_index"):
+            _as_images(inputs)
+        if len(kinds) == 2 and self.model.config.model_type == "smolvlm":
+            return self.smolvlm_mix(request)
+        return self.generate(inputs, request)
 
     @torch.inference_mode()
     def generate(self, inputs, request):
@@ -194,6 +201,18 @@ class Oracle:
                 kept.append(part if part["type"] == "text" else {"type": part["type"][:5]})
             messages.append(message | {"content": kept})
         return messages, images, videos, sounds
+
+
+def _as_images(inputs):
+    """GLM's forward pass cannot take both kinds, but to it a frame group is an image anyway.
+
+    The images must come before the videos.
+    """
+    grids = inputs.pop("video_grid_thw").tolist()
+    frames = torch.tensor([[1, h, w] for t, h, w in grids for _ in range(t)])
+    inputs["image_grid_thw"] = torch.cat([inputs["image_grid_thw"], frames])
+    inputs["pixel_values"] = torch.cat([inputs["pixel_values"], inputs.pop("pixel_values_videos")])
+    inputs["mm_token_type_ids"] = inputs["mm_token_type_ids"].clamp(max=1)
 
 
 def evs(rows, num_groups, rate):

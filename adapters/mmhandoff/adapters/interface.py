@@ -272,6 +272,13 @@ class DeclaresSampling(Protocol):
 
 
 @runtime_checkable
+class DeclaresLayouts(Protocol):
+    """An `Engine` that takes more kinds of handoff than 0.1.0 had. Its service refuses the rest."""
+
+    layout_features: Collection[str]  # among `core.shapes.FEATURES`
+
+
+@runtime_checkable
 class DeviceRowSource(Protocol):
     """A `RowSource` whose rows may be on a GPU."""
 

@@ -19,7 +19,6 @@ from mmhandoff.core.errors import (
 from mmhandoff.core.handoff import MAJOR, MINOR
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import ModelIdentity
-from mmhandoff.core.shapes import FEATURES
 from mmhandoff.server.settings import ServiceSettings
 from mmhandoff.v1 import info_pb2, model_pb2
 
@@ -108,7 +107,7 @@ def service_info(
     return info_pb2.ServiceInfo(
         major=MAJOR,
         minor=MINOR,
-        features=[*FEATURES, *features],
+        features=features,
         software=f"mmhandoff {version('mmhandoff')}",
         engine=settings.engine,
         model=wire.write(model, model_pb2.ModelIdentity),

@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from tests.support.checkpoints.kit import NOT_TRIED, RECIPES, write
+from tests.support.checkpoints.kit import RECIPES, write
 
-__all__ = ["NOT_TRIED", "RECIPES", "build"]
+__all__ = ["RECIPES", "build"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -2,7 +2,7 @@
 
 import transformers as hf
 
-from tests.support.checkpoints.kit import LOW_THETA, NOT_TRIED, recipe, text_config, tokenizer
+from tests.support.checkpoints.kit import LOW_THETA, recipe, text_config, tokenizer
 from tests.support.tiny_models import real_template
 
 TOWER = {
@@ -12,14 +12,8 @@ TOWER = {
     "num_attention_heads": 2,
 }
 LAYERS = ["sliding_attention", "full_attention"]
-NEWLINES = ["\n" * count for count in range(2, 6)]  # each is one token, even across an item's edge
+NEWLINES = ["\n" * count for count in range(1, 6)]  # each is one token, even across an item's edge
 ROPE = {"rope_type": "default", "rope_theta": LOW_THETA}
-
-NOT_TRIED["gemma3n"] = "its vision tower needs timm, which the tests do not install"
-NOT_TRIED["paligemma"] = "it takes one prompt and not a chat, and attends both ways over all of it"
-NOT_TRIED["shieldgemma2"] = "it classifies images against policies, and does not chat"
-NOT_TRIED["diffusion_gemma"] = "it denoises blocks of text, and does not write token by token"
-NOT_TRIED["t5gemma2"] = "it is an encoder-decoder, which reads the prompt by cross-attention"
 
 
 @recipe("gemma3", real_template=True)
@@ -101,11 +95,13 @@ def gemma4(_):
         tokens,
         vocab_size_per_layer_input=text_config(tokens)["vocab_size"],
         hidden_size_per_layer_input=8,
+        pad_token_id=0,  # media takes its per-layer inputs, and vLLM assumes the published id
         num_kv_shared_layers=2,
         use_double_wide_mlp=True,
     )
     patches = {"patch_size": 4, "pooling_kernel_size": 3}
     vision = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+    vision["default_output_length"] = 70  # only vLLM reads it
     audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.Gemma4Config(
         vision_config=TOWER | patches | vision,
@@ -127,7 +123,9 @@ def gemma4_unified(_):
     tokens = gemma4_tokenizer()
     patches = {"patch_size": 4, "pooling_kernel_size": 3}
     config = hf.Gemma4UnifiedConfig(
-        vision_config=patches | {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 70},
+        vision_config=patches
+        | {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 70}
+        | {"num_soft_tokens": 70},  # only vLLM reads it
         audio_config={},
         **gemma4_config(tokens, attention_k_eq_v=True, num_global_key_value_heads=1),
     )

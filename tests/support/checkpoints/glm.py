@@ -42,8 +42,10 @@ def _ids(tokens):
 def glm4(model_type):
     tokens = tokenizer(["<|im_start|>", *_MARKERS.values()])
     text = text_config(tokens, rope_parameters=dict(_ROPE))
+    if model_type == "glm4v":
+        text["attention_bias"] = True  # transformers assumes it, and vLLM does not
     if model_type == "glm4v_moe":
-        text |= EXPERTS
+        text |= EXPERTS | {"use_qk_norm": False}  # only vLLM reads it
     if model_type == "glm_ocr":
         text["rope_parameters"] |= {"partial_rotary_factor": 1.0, "mrope_section": [2, 3, 3]}
     config = hf.AutoConfig.for_model(

@@ -5,7 +5,6 @@ import transformers as hf
 from tests.support.checkpoints.gemma import TOWER
 from tests.support.checkpoints.kit import (
     LOW_THETA,
-    NOT_TRIED,
     chatml,
     recipe,
     text_config,
@@ -23,8 +22,6 @@ GRANITE = {
     "logits_scaling": 4.0,
     "rope_theta": LOW_THETA,
 }
-
-NOT_TRIED["idefics"] = "it reads images by cross-attention, so it has no row per token"
 
 
 @recipe("idefics2", real_template=True)

@@ -21,6 +21,19 @@ EXPERTS = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+# The settings of the publisher's own image processor, of which vLLM has a copy.
+_FOR_VLLM = {
+    "patch_size": 14,
+    "merge_kernel_size": 2,
+    "temporal_merge_kernel_size": 4,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "in_patch_limit": 1024,
+    "in_patch_limit_each_frame": 256,
+    "in_patch_limit_video": None,
+    "patch_limit_on_one_side": 512,
+    "fixed_output_tokens": None,
+}
 
 
 @recipe("kimi_k25", takes=("image", "video"))
@@ -37,7 +50,10 @@ def kimi_k25(model_type):
         "mscale": 1.0,
         "mscale_all_dim": 1.0,
     }
-    text = text_config(tokens, rope_parameters=yarn, **LATENT_ATTENTION, **EXPERTS)
+    # vLLM's latent attention on a CPU takes only the published sizes.
+    latent = LATENT_ATTENTION | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+    text = text_config(tokens, rope_parameters=yarn, **latent, **EXPERTS)
+    text |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # transformers assumes them
     config = hf.Kimi_K25Config(
         # As published, the video's pad is one past the last row of the embeddings.
         text_config=text | {"model_type": "deepseek_v3", "vocab_size": find(video)},
@@ -57,6 +73,6 @@ def kimi_k25(model_type):
         tie_word_embeddings=False,
     )
     template = chatml(f"{start}image{content}{pad}{end}\n", video)
-    return config, hf.Kimi_K25Processor(
-        hf.Kimi_K25ImageProcessor(), tokens, hf.Kimi_K25VideoProcessor(), template
-    )
+    images = hf.Kimi_K25ImageProcessor()
+    images.media_proc_cfg = _FOR_VLLM
+    return config, hf.Kimi_K25Processor(images, tokens, hf.Kimi_K25VideoProcessor(), template)

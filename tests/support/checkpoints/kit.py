@@ -29,7 +29,6 @@ class Recipe:
 
 
 RECIPES = {}  # by model type
-NOT_TRIED = {}  # by model type: why no recipe can be written
 
 
 def recipe(*model_types, takes=("image",), real_template=False):
@@ -59,7 +58,9 @@ def tokenizer(special=(), ordinary=(), *, bos=None, eos="<|im_end|>", adds_bos=F
 
 
 def text_config(tokens, **own):
-    ids = {f"{name}_token_id": getattr(tokens, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    ids = {
+        f"{name}_token_id": getattr(tokens, f"{name}_token_id") for name in ("bos", "eos", "pad")
+    }
     return TEXT | ids | {"vocab_size": len(tokens) // 32 * 32 + 32} | own
 
 

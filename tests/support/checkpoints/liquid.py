@@ -25,6 +25,8 @@ def lfm2_vl(_):
             tokens,
             layer_types=["conv", "full_attention"],
             block_auto_adjust_ff_dim=False,
+            conv_dim=64,  # only vLLM reads these two
+            block_dim=64,
             rope_theta=LOW_THETA,
         ),
         vision_config=TOWER | {"num_patches": 16, "vision_use_head": False},

@@ -3,10 +3,8 @@
 import transformers as hf
 
 from tests.support.checkpoints.gemma import ROPE, TOWER
-from tests.support.checkpoints.kit import LOW_THETA, NOT_TRIED, recipe, text_config, tokenizer
+from tests.support.checkpoints.kit import LOW_THETA, recipe, text_config, tokenizer
 from tests.support.tiny_models import real_template
-
-NOT_TRIED["mllama"] = "it reads images by cross-attention, so it has no row per token"
 
 
 def controls(names):

@@ -5,7 +5,6 @@ import transformers as hf
 from tests.support.checkpoints.gemma import TOWER
 from tests.support.checkpoints.kit import (
     LOW_THETA,
-    NOT_TRIED,
     chatml,
     recipe,
     text_config,
@@ -14,8 +13,6 @@ from tests.support.checkpoints.kit import (
 from tests.support.tiny_models import real_template
 
 PIXTRAL = TOWER | {"model_type": "pixtral", "image_size": 112, "patch_size": 14}
-
-NOT_TRIED["mistral4"] = "it reads only text: a checkpoint that adds a tower has the type mistral3"
 
 
 def mistral_tokenizer():
@@ -32,7 +29,7 @@ def pixtral_processor(tokens):
     return hf.PixtralProcessor(images, tokens, 14, spatial_merge_size=2, chat_template=template)
 
 
-@recipe("mistral3", real_template=True)
+@recipe("mistral3")
 def mistral3(_):
     tokens = mistral_tokenizer()
     config = hf.Mistral3Config(

@@ -2,9 +2,7 @@
 
 import transformers as hf
 
-from tests.support.checkpoints.kit import LOW_THETA, NOT_TRIED, recipe, text_config, tokenizer
-
-NOT_TRIED["voxtral"] = "its chats are encoded by mistral-common, which the tests do not install"
+from tests.support.checkpoints.kit import LOW_THETA, recipe, text_config, tokenizer
 
 
 @recipe("qwen2_audio", takes=("audio",), real_template=True)

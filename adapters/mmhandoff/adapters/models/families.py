@@ -20,7 +20,8 @@ MODALITIES = ("image", "video", "audio")
 # Every tensor but the language model's, under the names that checkpoints have given that.
 _NOT_LANGUAGE = (
     r"(?!(?:.*\.)?(?:language_model|lm_head|mtp)\.|(?:model\.)?text_model\."
-    r"|model\.(?:layers|embed_tokens|norm)\.)(?:model\.)?(.*)"
+    r"|(?:model\.)*(?:llm|layers|embed_tokens|tok_embeddings|norm|output|lerope)\.)"
+    r"(?:model\.)?(.*)"
 )
 
 
@@ -47,6 +48,7 @@ class Traits(Family):
 
 
 _SEES = ("image", "video")
+_SECONDS = r"<\d+\.\d seconds>"
 
 _QWEN2 = Traits(
     modalities=_SEES,
@@ -59,10 +61,9 @@ _QWEN2 = Traits(
 _QWEN3 = replace(
     _QWEN2,
     interleaves_mrope=True,
-    frames=FrameFormat(start="<|vision_start|>", end="<|vision_end|>", label=r"<\d+\.\d seconds>"),
+    frames=FrameFormat(start="<|vision_start|>", end="<|vision_end|>", label=_SECONDS),
     spell_time=lambda seconds: f"<{seconds:.1f} seconds>",
 )
-_QWEN3_5 = replace(_QWEN3, ignores_deepstack=True)
 _SMOLVLM = Traits(
     modalities=_SEES,
     tower="tiles",
@@ -109,29 +110,47 @@ _KIMI = Family(
         label=r"\d\d:\d\d:\d\d\.\d{3}",
     ),
 )
+_LIKE_QWEN3 = Family(modalities=_SEES, frames=_QWEN3.frames)
 
+
+def _each(model_types: str, family: Family) -> dict[str, Family]:
+    return dict.fromkeys(model_types.split(), family)
+
+
+# tests/models/test_parity.py holds each of these to transformers.
 FAMILIES: dict[str, Family] = {
+    **_each(
+        """aria aya_vision cohere2_vision deepseek_ocr2 deepseek_vl deepseek_vl_hybrid
+        granite_docling hyperclovax_vision_v2 idefics3 inkling2 inkling2_loop lfm2_vl lighton_ocr
+        llama4 llava llava_next minimax_m3_vl mistral3 mistral_large4 muse_glimmer muse_spark
+        paddleocr_vl qianfan_ocr step3p7 video_llama_3 vipllava""",
+        Family(),
+    ),
+    **_each("exaone4_5 llava_next_video llava_onevision1_5 video_llava", Family(modalities=_SEES)),
+    **_each("glm46v glm4v glm4v_moe glm5_next glm_ocr glmga", _GLM),
+    **_each("cosmos3_edge lfm3_vl qwen4 qwen4_exp qwen4_moe", _LIKE_QWEN3),
+    "cohere_compass": Family(
+        modalities=_SEES,
+        frames=FrameFormat(start="<|VISION_START|>", end="<|VISION_END|>", label=_SECONDS),
+    ),
+    "dots3_note": Family(modalities=MODALITIES),
+    "gemma3": Family(attends_both_ways=True),
+    **_each("gemma4 gemma4_unified", _GEMMA4),
+    "inkling_mm_model": Family(modalities=("image", "audio")),
+    "internvl": _INTERNVL,
+    "kimi_k25": _KIMI,
+    "llava_onevision": Traits(modalities=_SEES, tiles_lone_images_only=True),
+    "qwen2_audio": Family(modalities=("audio",)),
+    # Those whose items are planned.
     "cosmos3_omni": replace(
         _QWEN3,
         vision_weights=r"(?:model\.visual\.)?"
         r"((?:blocks|merger|patch_embed|pos_embed|deepstack_merger_list)\..*)",
     ),
-    "gemma3": Family(attends_both_ways=True),
-    "gemma4": _GEMMA4,
-    "glm4v": _GLM,
-    "internvl": _INTERNVL,
-    "kimi_k25": _KIMI,
-    "llava": Family(),
-    "llava_next": Family(),
-    "llava_onevision": Traits(modalities=_SEES, tiles_lone_images_only=True),
-    "mistral3": Family(),
     "qwen2_5_vl": replace(_QWEN2, needs_duration=True, vllm=True),
-    "qwen2_audio": Family(modalities=("audio",)),
     "qwen2_vl": replace(_QWEN2, vllm=True),
-    "qwen3_5": _QWEN3_5,
-    "qwen3_5_moe": _QWEN3_5,
-    "qwen3_vl": replace(_QWEN3, vllm=True),
-    "qwen3_vl_moe": replace(_QWEN3, vllm=True),
+    **_each("qwen3_5 qwen3_5_moe", replace(_QWEN3, ignores_deepstack=True)),
+    **_each("qwen3_vl qwen3_vl_moe", replace(_QWEN3, vllm=True)),
     "smolvlm": replace(_SMOLVLM, vllm=True),
 }
 

@@ -46,7 +46,7 @@ class PromptWriter:
         # This first call also turns off any saved padding and truncation. No later one changes the
         # tokenizer, which would fail with "Already borrowed" while another thread was using it.
         self._start: str = tokenizer.decode(tokenizer.encode(""))
-        named = {each: getattr(processor, f"{each}_token", None) for each in MODALITIES}
+        named = {each: _placeholder(processor, each) for each in MODALITIES}
         placeholders = {str(token): each for each, token in named.items() if token}
         self._placeholders, self._placed = placeholders, _any_of(list(placeholders))
         self._pad_ids = list(set(prompt_format.pad_ids.values()))
@@ -194,7 +194,11 @@ class PromptWriter:
                 + hint,
                 "messages",
             )
-        return self._splice(text, items) if items else (text, [])
+        try:
+            return self._splice(text, items) if items else (text, [])
+        except StopIteration:  # which no future can carry, so the request would hang
+            message = "the model's processor needs more than the items' text to write them"
+            raise InternalError("prompt.controls_mismatch", message) from None
 
     def _splice(self, text: str, items: Sequence[Expansion]) -> Spliced:
         [spliced], [replaced] = self._processor.get_text_with_replacements(
@@ -220,6 +224,12 @@ class PromptWriter:
         # As a batch, for which the GIL is released.
         [encoding] = self._as_characters.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
+
+
+def _placeholder(processor: Any, modality: str) -> Any:
+    """What a template writes for an item, if the processor knows that kind."""
+    own = getattr(processor, f"{modality}_placeholder_token", None)
+    return own or getattr(processor, f"{modality}_token", None)
 
 
 def _num_bytes(text: str) -> int:

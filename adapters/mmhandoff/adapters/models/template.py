@@ -49,15 +49,16 @@ class ChatTemplate:
         marked = [marks.message(each, f"messages[{n}]") for n, each in enumerate(messages)]
         tools = [marks.function(each, f"tools[{n}]") for n, each in enumerate(inputs.tools)]
         trial = replace(inputs, tools=tools)
-        try:
-            self._require_marks(marks, self._apply(marked, trial))
-        except InvalidRequestError:
-            # Many templates take only one system turn.
-            if len(joined := _join_instructions(messages)) == len(messages):
-                raise
-            self._require_marks(marks, self._apply(_join_instructions(marked), trial))
-            messages = joined
-        return self._apply(messages, inputs)
+        # Many templates take only one system turn, and LLaVA's take no content as a string.
+        refusals = []
+        for reshape in (list, _join_instructions, _as_parts):
+            try:
+                self._require_marks(marks, self._apply(reshape(marked), trial))
+            except InvalidRequestError as error:
+                refusals.append(error)
+            else:
+                return self._apply(reshape(messages), inputs)
+        raise refusals[1]
 
     def _known(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         known = dict(arguments)
@@ -126,6 +127,15 @@ class _Marks:
             return text
         self._fields.append(field)
         return _MARK.format(len(self._fields) - 1)
+
+
+def _as_parts(messages: Sequence[Message]) -> Sequence[Message]:
+    return [
+        {**each, "content": [{"type": "text", "text": each["content"]}]}
+        if isinstance(each["content"], str)
+        else each
+        for each in _join_instructions(messages)
+    ]
 
 
 def _join_instructions(messages: Sequence[Message]) -> Sequence[Message]:

@@ -18,7 +18,7 @@ from mmhandoff.adapters.transformers.language import Cache, Inputs, LanguageMode
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
 from mmhandoff.adapters.transformers.sampler import Sampler
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
-from mmhandoff.core import features
+from mmhandoff.core import features, shapes
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.window import Window
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 class TransformersEngine:
     reads_device_rows = True
+    layout_features = shapes.FEATURES
 
     def __init__(self, backend: Backend) -> None:
         checkpoint = open_checkpoint(backend)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.checkpoint import Checkpoint
@@ -44,12 +43,7 @@ class LanguageModel:
         ends = [*(end if isinstance(end, list) else [end]), checkpoint.tokenizer.eos_token_id]
         size = checkpoint.identity.format.vocab_size
         self.end_ids = frozenset(each for each in ends if each is not None and 0 <= each < size)
-        # A recurrent layer has overwritten what it held for an earlier token.
-        kinds = set(map(type, DynamicCache(config=self._text_config).layers))
-        self.reuses_prefixes = reuses_prefixes and kinds <= {
-            DynamicLayer,
-            DynamicSlidingWindowLayer,
-        }
+        self.reuses_prefixes = reuses_prefixes and _can_cut_back(self._text_config)
 
     def new_cache(self, states: Sequence[torch.Tensor] = ()) -> Cache:
         """For reuse, a sliding layer keeps every token too. Its mask hides the old ones."""
@@ -118,6 +112,14 @@ class LanguageModel:
             if deepstack:
                 given |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": deepstack}
         return args, given
+
+
+def _can_cut_back(text_config: Any) -> bool:
+    """A recurrent or compressing layer has overwritten what it held for an earlier token."""
+    kinds = [type(layer).__name__ for layer in DynamicCache(config=text_config).layers]
+    while kinds[-1:] == ["DummyLayer"]:  # these share an earlier layer's keys and values
+        kinds.pop()
+    return set(kinds) <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
 def _borrow(rows: Array) -> torch.Tensor:

@@ -7,6 +7,7 @@ the model then hands its language model at those pads.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,10 @@ from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExcee
 from mmhandoff.core.handoff import Grid
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import ROW_DTYPES, Array
-from mmhandoff.media import decode_audio, decode_image
+from mmhandoff.media import audio_seconds, decode_audio, decode_image
 
 _SPANS = "text_replacement_offsets"
+_LONG_SECONDS = 31
 _TAIL_SECONDS = 0.1  # a feature extractor may leave out less than this as an unfinished frame
 
 
@@ -56,6 +58,9 @@ class WholeItem:
             inputs = self._audio(media.content)
         else:
             inputs = self._image(media.content, given)
+        if _SPANS not in inputs:
+            message = f"the model's processor does not tell what it writes for this {modality}"
+            raise InvalidRequestError("model.unsupported", message)
         [[first, *others]] = inputs.pop(_SPANS)
         is_pad = inputs["input_ids"][0] == self._identity.format.pad_ids[modality]
         pads = is_pad.nonzero()[:, 0].numpy()
@@ -69,8 +74,8 @@ class WholeItem:
             grid=grid,
             timestamps=self._group_times(times, grid.t) if times else (),
         )
-        rows = PendingRows(lambda: self._run(inputs, is_pad, len(pads)), _num_bytes(inputs))
-        return expansion, rows
+        held_bytes = sum(each.nbytes for each in _tensors(inputs))
+        return expansion, PendingRows(lambda: self._run(inputs, is_pad, len(pads)), held_bytes)
 
     def _image(self, data: bytes | bytearray, given: Options) -> Any:
         image, own = Image.fromarray(decode_image(data, self._limits)), dict(given)
@@ -107,21 +112,36 @@ class WholeItem:
 
     def _audio(self, data: bytes | bytearray) -> Any:
         """A feature extractor cuts long audio short without a word, so its end is put to a test."""
-        rate = self._processor._audio_processor.sampling_rate
-        samples = decode_audio(data, rate, self._limits)
-        altered = samples.copy()
-        altered[-int(rate * _TAIL_SECONDS) :: 2] += 0.5
-        inputs, other = (
-            self._process("audio", 1, audio=[each], sampling_rate=rate)
-            for each in (samples, altered)
+        seconds = audio_seconds(data, self._limits) or 0
+        if seconds <= _LONG_SECONDS or self._hears_long_audio:
+            samples = decode_audio(data, self._rate, self._limits)
+            inputs, seconds = self._process_audio(samples), len(samples) / self._rate
+            if seconds < 1 or self._hears_end(samples, inputs):
+                return inputs
+        raise LimitExceededError(
+            "limit.audio_seconds",
+            f"the audio lasts {seconds:.1f} s, and the model's processor would drop its end; "
+            "send it in shorter parts. Most models take 30 s",
         )
-        if len(samples) > rate and all(map(torch.equal, _floats(inputs), _floats(other))):
-            raise LimitExceededError(
-                "limit.audio_seconds",
-                f"the audio lasts {len(samples) / rate:.1f} s, and the model's processor would "
-                "drop its end; send it in shorter parts, which for most models means 30 s",
-            )
-        return inputs
+
+    @property
+    def _rate(self) -> int:
+        return int(self._processor._audio_processor.sampling_rate)
+
+    @cached_property
+    def _hears_long_audio(self) -> bool:
+        """If not, a long file is refused before it is decoded."""
+        silence = np.zeros(_LONG_SECONDS * self._rate, np.float32)
+        return self._hears_end(silence, self._process_audio(silence))
+
+    def _hears_end(self, samples: Array, inputs: Any) -> bool:
+        altered = samples.copy()
+        tail = altered[-int(self._rate * _TAIL_SECONDS) :]
+        tail += np.random.default_rng(0).uniform(-0.5, 0.5, len(tail))
+        return not all(map(torch.equal, _tensors(inputs), _tensors(self._process_audio(altered))))
+
+    def _process_audio(self, samples: Array) -> Any:
+        return self._process("audio", 1, audio=[samples], sampling_rate=self._rate)
 
     def _process(self, modality: str, count: int, **given: Any) -> Any:
         turn = {"role": "user", "content": [placeholder_part(modality)] * count}
@@ -131,7 +151,7 @@ class WholeItem:
                 return self._processor(
                     text=text, return_tensors="pt", **{f"return_{_SPANS}": True}, **given
                 )
-        except (ValueError, RuntimeError, ZeroDivisionError, IndexError) as error:
+        except (ValueError, RuntimeError, ZeroDivisionError, IndexError, StopIteration) as error:
             message = f"the model's processor refuses this {modality}: {first_line(error)}"
             raise InvalidRequestError("media.unprocessable", message) from None
 
@@ -170,13 +190,9 @@ class WholeItem:
             return write_rows([level[:num_rows] for level in levels], [num_rows], [rows])[0]
 
 
-def _floats(inputs: Any) -> list[torch.Tensor]:
-    return [each for each in inputs.values() if torch.is_tensor(each) and each.is_floating_point()]
-
-
-def _num_bytes(inputs: Any) -> int:
-    return sum(each.nbytes for each in inputs.values() if torch.is_tensor(each))
+def _tensors(inputs: Any) -> list[torch.Tensor]:
+    return [each for each in inputs.values() if torch.is_tensor(each)]
 
 
 def _num_pixels(inputs: Any) -> int:
-    return sum(each.numel() for each in _floats(inputs)) // 3
+    return sum(each.numel() for each in _tensors(inputs) if each.is_floating_point()) // 3

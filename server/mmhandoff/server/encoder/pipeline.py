@@ -322,4 +322,4 @@ def features_of(backend: Encoder) -> list[str]:
     """What a pipeline with this back end honours."""
     of_templates = features.OF_TEMPLATES if isinstance(backend, RendersWholeChats) else ()
     of_parts = [features.PART_OPTIONS] if isinstance(backend, TakesPartOptions) else []
-    return [*of_templates, *of_parts, features.FRAME_LIST, features.UUID]
+    return [*of_templates, *of_parts, features.FRAME_LIST, features.UUID, features.AUDIO]

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from mmhandoff.adapters.interface import DeclaresSampling, Engine, ReadsDeviceRows
+from mmhandoff.adapters.interface import DeclaresLayouts, DeclaresSampling, Engine, ReadsDeviceRows
 from mmhandoff.core import features, wire
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
@@ -75,6 +75,7 @@ class PrefillService:
         self._format = response_format(folder, self._vocabulary)
         declared = engine.sampling_features if isinstance(engine, DeclaresSampling) else ()
         offered = [name for name in features.OF_ENGINES if name in declared]
+        offered += engine.layout_features if isinstance(engine, DeclaresLayouts) else ()
         offered += [
             name for name in features.OF_PREFILL if name != "parse_response" or self._format
         ]
@@ -187,12 +188,14 @@ class PrefillService:
         limits.enforce("runs", spans, "runs or frame groups", "items")
         offsets = sum(len(item.special_token_offsets) for item in message.items)
         limits.enforce("prompt_tokens", offsets, "special tokens", "items")
-        return check(
+        checked = check(
             wire.from_proto(message),
             model=self._engine.model,
             compatible_digests=self._settings.compatible_digest,
             limits=limits,
         )
+        require_features(checked.handoff.version.required_features, self._info)
+        return checked
 
 
 def _weight(handoff: handoff_pb2.Handoff) -> int:
