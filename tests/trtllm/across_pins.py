@@ -4,6 +4,7 @@
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,6 +12,7 @@ from itertools import product
 
 import pytest
 import transformers
+from safetensors.torch import save_file
 
 from mmhandoff.client import AsyncClient
 from tests.support import services
@@ -77,10 +79,14 @@ async def test_qwen2_5s_video_times_are_the_same_from_the_pinned_encoder(tiny, f
 
 
 @pytest.mark.parametrize("model_type", ["llava_next", "qwen3_5_moe"])
-async def test_the_built_in_encoder_feeds_a_pinned_engine(tiny, files, model_type):
+async def test_the_built_in_encoder_feeds_a_pinned_engine(tiny, files, model_type, tmp_path):
     model = tiny(model_type)
+    # The stand-in loads with the pinned transformers, which misses experts that were saved apart.
+    shutil.copytree(model.folder, folder := tmp_path / "fused")
+    if model_type == "qwen3_5_moe":
+        save_file(model.oracle.model.state_dict(), folder / "model.safetensors")
     request = ask(image(files.picture(0, 192, 96)), " and ", image(files.picture(1, 32, 96)))
-    with command("prefill", model.folder) as prefill:
+    with command("prefill", folder) as prefill:
         async with (
             services.encoder_here(model.encoder) as encoder,
             AsyncClient(encoder=encoder, prefill=prefill.address) as client,

@@ -15,8 +15,10 @@ from mmhandoff.adapters.trtllm import inputs, models
 from mmhandoff.adapters.trtllm.models import NO_TOWER, SPLITS
 from mmhandoff.client import Frames
 from mmhandoff.core import Limits
+from mmhandoff.core.shapes import FEATURES, with_features
 from tests.support import tiny_models
-from tests.support.chats import ask, audio, image, noise, video
+from tests.support.chats import ask, image, noise, video
+from tests.support.layouts import edit
 from tests.support.oracle import TOLERANCE, differences
 from tests.support.refusals import refused
 from tests.support.services import ROOT, here
@@ -24,7 +26,6 @@ from tests.trtllm import prompts
 from tests.trtllm.prompts import TRANSCEIVER, both_flavours, every_flavour, greedy, logprobs
 from tests.trtllm.stand_in import zoo
 
-TRUSTED = {"trust_remote_code": True}
 REUSE = {"kv_cache_config": {"mamba_state_config": {"periodic_snapshot_interval": 1}}}
 CHUNK_TOKENS = 7
 
@@ -77,7 +78,7 @@ async def test_a_split_type_matches_transformers_in_chunks_and_after_a_hit(
 ):
     model = built(model_type)
     chunked = {"enable_chunked_prefill": True, "max_num_tokens": CHUNK_TOKENS}
-    engine = trt.prefill_back_end(model.settings, **chunked, **REUSE, **TRUSTED)
+    engine = trt.prefill_back_end(model.settings, **chunked, **REUSE)
     assert engine.prefix_reuse and engine._llm.has_tower == (model_type == "llava_next")
     async with here(model.encoder, engine) as client:
 
@@ -109,32 +110,17 @@ async def test_a_split_type_matches_transformers_in_chunks_and_after_a_hit(
 
 
 @every_flavour
-@pytest.mark.parametrize("model_type", ["llava_next", "nemotron_h_omni", "qwen2_5_vl"])
+@pytest.mark.parametrize("model_type", ["llava_next", "qwen2_5_vl"])
 async def test_the_functions_prefill_and_decode_apart(trt, built, files, model_type):
     model = built(model_type)
-    cache = {"kv_cache_config": REUSE["kv_cache_config"] | {"tokens_per_block": 4}}
-    llm, decoder = (trt.llm(model.folder, **TRANSCEIVER, **TRUSTED, **cache) for _ in range(2))
+    cache = {"kv_cache_config": {"tokens_per_block": 4}}
+    llm, decoder = (trt.llm(model.folder, **TRANSCEIVER, **cache) for _ in range(2))
     for request in (pictures(files), pictures(files, seed=2), ask("What", max_tokens=2)):
         handoff, wanted = await inline(model, request), model.oracle.answer(request)
         first = trtllm.generate_async(llm, handoff, greedy(2), context_only=True).result()
         rest = trtllm.decode_async(decoder, handoff, trtllm.decode_state(first), greedy(2)).result()
         assert rest.outputs[0].token_ids == wanted.token_ids
         assert logprobs(first) + logprobs(rest) == pytest.approx(wanted.logprobs, abs=TOLERANCE)
-
-
-async def test_a_video_pruned_under_plain_positions_closes_up(trt, built, files):
-    model = built("nemotron_h_omni")
-    handoff = await inline(model, clips(files, video_pruning_rate=0.5))
-    assert "plain_pruning" in handoff.version.required_features
-
-    ids, whole = torch.tensor(handoff.token_ids), model.oracle.model
-    with torch.inference_mode():
-        embeddings = whole.get_input_embeddings()(ids)
-        rows = np.concatenate([item.rows.array() for item in handoff.items])
-        embeddings[ids == whole.config.image_token_id] = torch.from_numpy(rows)
-        logits = whole.language_model(inputs_embeds=embeddings[None]).logits[0, -1]
-    output = trtllm.generate_async(trt.llm(model.folder, **TRUSTED), handoff, greedy(1)).result()
-    assert logprobs(output) == pytest.approx([float(logits.log_softmax(0).max())], abs=TOLERANCE)
 
 
 @both_flavours
@@ -189,21 +175,22 @@ def test_encode_gives_qwen2_5_the_times_that_the_engine_drops(trt, built):
         trtllm.encode(encoder, given)
 
 
-@pytest.mark.parametrize("model_type", ["cosmos3_edge", "llava_next", "nemotron_h_omni"])
+@pytest.mark.parametrize("model_type", ["cosmos3_edge", "llava_next"])
 def test_the_engines_encoder_is_refused_where_its_rows_may_differ(trt, built, model_type):
     model = built(model_type)
     for call in (
         lambda: trt.encoder_back_end(model.settings),
-        lambda: trtllm.encode(trt.encoder(model.folder, **TRUSTED), {}),
+        lambda: trtllm.encode(trt.encoder(model.folder), {}),
     ):
         with refused("model.unsupported", model_type, "use the built-in encoder"):
             call()
 
 
 def test_every_other_type_is_refused_before_its_weights_are_read(trt, tmp_path):
-    for model_type in [*FAMILIES.keys() - SPLITS.keys(), "unlisted"]:
+    reasons = dict.fromkeys([*FAMILIES.keys() - SPLITS.keys(), "unlisted"], "no prefill apart")
+    for model_type, reason in (reasons | {"nemotron_h_omni": "no layout"}).items():
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-        with refused("model.unsupported", repr(model_type), "no prefill apart"):
+        with refused("model.unsupported", repr(model_type), reason):
             trt.prefill_back_end({"folder": tmp_path, "allowed_types": (model_type,)})
     (tmp_path / "config.json").write_text("[")
     with refused("model.unloadable"):
@@ -249,19 +236,23 @@ async def test_llava_next_is_refused_on_an_llm_without_its_tower(trt, built, fil
     assert llm.requests == []
 
 
-async def test_audio_is_refused_by_name_and_remote_code_is_never_trusted_unasked(trt, built, files):
-    model, request = built("nemotron_h_omni"), ask(image(files.picture()), audio(files.sound()))
-    with refused("setting.invalid", "trust_remote_code"):
-        trt.prefill_back_end(model.settings)
-    engine = trt.prefill_back_end(model.settings, max_seq_len=256, **TRUSTED)
-    assert not engine.prefix_reuse  # it has recurrent layers, and no snapshot policy
-    num_probes = len(engine._llm.requests)
-    async with here(model.encoder, engine) as client:
-        with refused("engine.unsupported", "items[1] is audio"):
-            await client.chat(request).result()
-    with refused("engine.unsupported", "items[1] is audio"):
-        trtllm.generate_async(engine._llm, await inline(model, request))
-    assert len(engine._llm.requests) == num_probes
+async def test_audio_and_plain_pruning_are_refused_by_name(trt, built, files):
+    model = built("llava_next")
+    handoff, llm = await inline(model, pictures(files)), trt.llm(model.folder)
+    with refused("item.modality_unsupported", "audio"):
+        trtllm.generate_async(llm, edit(handoff, "items.1.modality", "audio"))
+    with refused("retention.unsupported", "plain"):
+        mask = np.packbits([1] * handoff.items[1].num_pads + [0], bitorder="little").tobytes()
+        pruned = edit(handoff, "items.1.retention_mask", mask)
+        pruned = edit(pruned, "items.1.gridless_rows", handoff.items[1].num_pads + 1)
+        trtllm.generate_async(llm, with_features(pruned))
+    assert llm.requests == []
+
+
+async def test_the_service_offers_only_the_layout_features_that_it_honours(trt):
+    async with here(trt.encoder_back_end(), trt.prefill_back_end()) as client:
+        offered = set((await client.prefill_info()).features)
+    assert offered & set(FEATURES) == {"gridless", "frame_labels"}
 
 
 async def test_text_at_which_the_engine_wants_a_row_is_refused(trt, built, files):
@@ -271,3 +262,6 @@ async def test_text_at_which_the_engine_wants_a_row_is_refused(trt, built, files
     with refused("engine.unsupported", f"token {stray}"):
         trtllm.generate_async(llm, replace(handoff, token_ids=(stray, *handoff.token_ids[1:])))
     assert llm.requests == []
+    # A marker that the engine counts among an item's tokens is still text to it.
+    llm.input_processor.get_mm_special_token_ids = lambda: torch.tensor([stray])
+    assert models._row_token_ids(llm) == set(handoff.model.format.pad_ids.values())

@@ -38,7 +38,6 @@ class Args:
     guided_decoding_backend: str | None = None
     speculative_config: object = None
     sampler_type: str = "auto"
-    trust_remote_code: bool = False
 
     def __post_init__(self):
         defaults = {"enable_block_reuse": True, "tokens_per_block": 32, "mamba_state_config": {}}
@@ -110,7 +109,7 @@ class RequestOutput:
 
 @cache
 def _load(folder):
-    model = hf.AutoModelForMultimodalLM.from_pretrained(folder, dtype="auto").eval()
+    model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype="auto").eval()
     return hf.AutoProcessor.from_pretrained(folder), model.requires_grad_(False)
 
 
@@ -124,8 +123,6 @@ class _Base:
         self.args, self._hf_model_dir = Args(model=model, **kwargs), Path(model)
         processor, self._model = _load(str(model))
         self._kind = zoo.kind_of(self._model)
-        is_trusted = self.args.trust_remote_code or not self._kind.needs_remote_code
-        require(is_trusted, "trust_remote_code must be True")
         self.input_processor = InputProcessor(processor, self._model, self.kinds.is_fixed)
         self._is_in_process = os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1"
         self._executor = BaseWorker() if self._is_in_process else object()

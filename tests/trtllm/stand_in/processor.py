@@ -23,13 +23,11 @@ class InputProcessor:
         self.multimodal_hashing_supported = None
 
     def get_mm_token_ids(self):
-        return self._ids_of(self._kind.row_tokens)
+        tokens = list(self._kind.row_tokens)
+        return torch.tensor(self._processor.tokenizer.convert_tokens_to_ids(tokens))
 
     def get_mm_special_token_ids(self):
-        return self._ids_of(self._kind.markers) if self._kind.markers else None
-
-    def _ids_of(self, tokens):
-        return torch.tensor(self._processor.tokenizer.convert_tokens_to_ids(list(tokens)))
+        return None
 
     def from_media(self, inputs):
         """The first prompt settles whether it hashes, even if that prompt is itself at fault."""

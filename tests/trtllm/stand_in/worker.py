@@ -88,8 +88,7 @@ def reuse(cache, states, ids, spans, salt, block_tokens):
 def next_logits(model, states):
     inputs, positions = map(torch.stack, zip(*states, strict=True))
     if not zoo.kind_of(model).has_mrope:
-        whole = getattr(model, "language_model", model)  # Nemotron's has the head
-        return whole(inputs_embeds=inputs[None], use_cache=False).logits[0, -1].float()
+        return model(inputs_embeds=inputs[None], use_cache=False).logits[0, -1].float()
     main, *levels = inputs.split(model.config.text_config.hidden_size, dim=1)
     everywhere = torch.ones(1, len(states), dtype=torch.bool)
     deepstack = {"visual_pos_masks": everywhere, "deepstack_visual_embeds": levels}

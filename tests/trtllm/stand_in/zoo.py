@@ -1,4 +1,4 @@
-"""How the engine's model classes differ. A type that is not here takes no rows from an encoder."""
+"""How the engine's model classes differ. A type that is not here is taken not to be split."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,8 @@ class Kind:
     reads_layout: bool = False  # or else it rebuilds the prompt, in every release
     passes_video_metadata: bool = False
     needs_tower: bool = False
-    needs_remote_code: bool = False
     has_deepstack: bool = False
     row_tokens: tuple = ("<|image_pad|>", "<|video_pad|>")  # each of which is given a row
-    markers: tuple = ()  # counted as an item's tokens, and embedded as text
 
 
 _QWEN3 = {"reads_layout": True, "passes_video_metadata": True}
@@ -24,12 +22,6 @@ KINDS = {
     ),
     "qwen2_5_vl": Kind(row_tokens=("<|image_pad|>", "<|vision_pad|>", "<|video_pad|>")),
     "llava_next": Kind(has_mrope=False, needs_tower=True, row_tokens=("<image>",)),
-    "nemotron_h_omni": Kind(
-        has_mrope=False,
-        needs_remote_code=True,
-        row_tokens=("<image>", "<so_embedding>"),
-        markers=("<img>", "</img>", "<so_start>", "<so_end>"),
-    ),
 }
 
 

@@ -16,6 +16,7 @@ from mmhandoff.adapters.trtllm import calls, models, target
 from mmhandoff.adapters.trtllm.handles import Exports
 from mmhandoff.adapters.trtllm.inputs import engine_inputs
 from mmhandoff.adapters.trtllm.sampling import end_ids, ends_answer, offered, sampling_params
+from mmhandoff.core import shapes
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
 from mmhandoff.core.sampling import Sampling, likeliest
@@ -29,6 +30,8 @@ _TOO_LONG = ("`default_max_tokens`", "maximum context length")
 
 
 class TrtllmEngine:
+    layout_features = (shapes.GRIDLESS, shapes.FRAME_LABELS)
+
     def __init__(self, backend: Backend) -> None:
         arguments = dict(backend.engine_args)
         self._context_only = arguments.pop("context_only", False)

@@ -12,18 +12,19 @@ import torch
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.placement import item_hashes
 from mmhandoff.adapters.trtllm.handles import Exports, Handle
-from mmhandoff.adapters.trtllm.models import ITEM_TYPES, SPLITS
+from mmhandoff.adapters.trtllm.models import SPLITS
 from mmhandoff.adapters.trtllm.target import has_layout_field
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InternalError, InvalidHandoffError
 from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array
 
+_ITEM_TYPES = {"image": 0, "video": 1}
 _MAX_SALT_BYTES = 256
 
 
 def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
-    """A run is pads only. Markers have no rows, so the engine embeds and keys them as text."""
+    """A run is pads only, as when the engine encodes for itself, so there are no special tokens."""
     items = checked.handoff.items
     runs = [run for item in items for run in item.runs]
     return {
@@ -34,14 +35,14 @@ def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
         "multimodal_item_run_cu_offsets": [0, *accumulate(len(item.runs) for item in items)],
         "multimodal_run_positions": [run.offset for run in runs],
         "multimodal_run_lengths": [run.length for run in runs],
-        "item_types": [ITEM_TYPES[item.modality] for item in items],
+        "item_types": [_ITEM_TYPES[item.modality] for item in items],
     }
 
 
 def hash_words(checked: CheckedHandoff) -> list[list[int]]:
     """Eight signed int32 per item, by which the engine finds KV blocks."""
     for index, item in enumerate(checked.handoff.items):
-        if checked.handoff.mrope and item.groups and not item.groups[0].rows.length:
+        if item.groups and not item.groups[0].rows.length:
             # It would move the positions of text that comes before the first hashed token.
             at = f"items[{index}]"
             message = f"{at} keeps no row of its first frame group, which TensorRT-LLM cannot key"

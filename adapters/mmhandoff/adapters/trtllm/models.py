@@ -16,7 +16,6 @@ from mmhandoff.core.errors import InvalidHandoffError, InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 
 NO_TOWER = "TLLM_MULTIMODAL_DISAGGREGATED"  # "1": the workers build no vision tower
-ITEM_TYPES = {"image": 0, "video": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,25 +38,31 @@ SPLITS = {
         needs_tower=True,
         cannot_encode="it takes rows from the tower's last layer but one, whatever the config says",
     ),
-    "nemotron_h_omni": Split(
-        position_scheme="plain",
-        cannot_encode="it tiles images and labels frames with a processor of its own",
-    ),
     "qwen2_5_vl": Split(),
     "qwen3_5": _QWEN3,
     "qwen3_5_moe": _QWEN3,
     "qwen3_vl": _QWEN3,
     "qwen3_vl_moe": _QWEN3,
 }
+# The engine splits these too, but no encoder here can make a handoff for one.
+_UNDESCRIBED = (
+    "cosmos3",
+    "nemotron_h_omni",
+    "NemotronH_Nano_VL_V2",
+    "NemotronH_Nano_Omni_Reasoning_V3",
+)
 
 
 def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     """The type is judged first, since no proof or `--allow-model-type` would make it run here."""
     model_type = _stated_type(folder)
     if model_type and model_type not in SPLITS:
+        problem = "TensorRT-LLM has no prefill apart from its encoder"
+        if model_type in _UNDESCRIBED:
+            problem = "no layout can be described"
         raise _unsupported(
-            f"TensorRT-LLM has no prefill apart from its encoder for model type {model_type!r}; "
-            f"use another engine. These are served on it: {', '.join(SPLITS)}"
+            f"{problem} for model type {model_type!r}. These are served on TensorRT-LLM: "
+            + ", ".join(SPLITS)
         )
     if model_type and model_type not in transformers.CONFIG_MAPPING:
         raise _unknown_to_transformers(model_type)
@@ -87,8 +92,7 @@ def require_prefill(llm: Any, model: ModelIdentity) -> None:
     if not getattr(llm.input_processor, "support_mm_disagg", False):
         message = f"this release of TensorRT-LLM takes no rows for model type {model.family!r}"
         raise InvalidHandoffError("engine.unsupported", message)
-    pads = {pad for modality, pad in model.format.pad_ids.items() if modality in ITEM_TYPES}
-    if unknown := pads - _row_token_ids(llm):
+    if unknown := set(model.format.pad_ids.values()) - _row_token_ids(llm):
         message = f"this release of TensorRT-LLM does not put rows at the pad id {min(unknown)}"
         raise InvalidHandoffError("engine.unsupported", message)
     if SPLITS[model.family].needs_tower and os.environ.get(NO_TOWER) == "1":
@@ -99,11 +103,6 @@ def require_prefill(llm: Any, model: ModelIdentity) -> None:
 def require_runnable(llm: Any, checked: CheckedHandoff) -> None:
     handoff = checked.handoff
     require_prefill(llm, handoff.model)
-    for index, item in enumerate(handoff.items):
-        if item.modality not in ITEM_TYPES:
-            at = f"items[{index}]"
-            message = f"{at} is {item.modality}, for which TensorRT-LLM's prefill takes no rows"
-            raise InvalidHandoffError("engine.unsupported", message, f"{at}.modality")
     for token_id in _row_token_ids(llm) - set(handoff.model.format.pad_ids.values()):
         if token_id in handoff.token_ids:
             message = f"the prompt has token {token_id} as text, but TensorRT-LLM wants a row there"
