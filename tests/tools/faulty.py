@@ -1,5 +1,6 @@
 """Prefill back ends with a fault planted in each. They pass every rule, since those come first."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -124,3 +125,35 @@ class HitsWholeBlocks(TransformersEngine):
             return find(keys[: found[0].shape[-2] // 16 * 16]) if found else found
 
         self._prefixes.find = in_blocks
+
+
+def _cuttable(checked):
+    """As an engine sees it that slices prompts itself, and has not heard of uncuttable runs."""
+    loose = copy.copy(checked)
+    loose._uncuttable = []
+    return loose
+
+
+class CutsAnywhere(TransformersEngine):
+    def _windows(self, checked, start):
+        return super()._windows(_cuttable(checked), start)
+
+
+class AsksTheCoreToCutAnywhere(TransformersEngine):
+    def _windows(self, checked, start):
+        return super()._windows(Proxy(checked, nearest_cuts=lambda at: (at, at)), start)
+
+
+class HitsAnywhere(TransformersEngine):
+    """It moves the ends of its chunks, but begins wherever its cache stops."""
+
+    async def generate(self, checked, rows, sampling):
+        await rows.read(checked.window(0, checked.num_tokens))  # so no window is refused there
+        async for step in super().generate(checked, rows, sampling):
+            yield step
+
+    def _begin(self, checked):
+        return super()._begin(_cuttable(checked))
+
+    def _windows(self, checked, start):
+        return super()._windows(Proxy(checked, window=_cuttable(checked).window), start)

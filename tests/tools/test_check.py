@@ -1,4 +1,3 @@
-import asyncio
 import socket
 from dataclasses import replace
 
@@ -6,9 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmhandoff.adapters.interface import Backend
-from mmhandoff.adapters.transformers.engine import TransformersEngine
-from mmhandoff.core import Limits, check
+from mmhandoff.core import check
 from mmhandoff.diagnostics import primers
 from tests.media import clips
 from tests.support import layouts, services
@@ -16,31 +13,21 @@ from tests.support.chats import noise
 from tests.support.layouts import Movie, Picture
 from tests.tools import faulty
 from tests.tools.command import addresses, mmhandoff
+from tests.tools.served import case, cases, tools_for
 
 WHOLE, CONTROL = "the prompt as it is", "control: wrong rows show"
 CUTS = {"chunk cut at first pad", "chunk cut inside a run", "chunk cut after last pad"}
-
-
-def cases(record, result):
-    return {case["case"] for case in record["cases"] if case["result"] == result}
-
-
-def case(record, name):
-    return next(each for each in record["cases"] if each["case"] == name)
 
 
 @pytest.fixture
 def checked(qwen, files):
     """Runs `check` on services in this process, of which it knows only the addresses."""
 
-    async def run(*flags, kind=TransformersEngine, model=qwen, encoder=None, spoil=None, **more):
-        settings = {"device": "cpu", "chunk_tokens": 64, "prefix_cache_bytes": 1 << 26} | more
-        engine = kind(Backend(name="tiny", folder=model.folder, limits=Limits(), **settings))
+    async def run(*flags, model=qwen, **settings):
         if not {"--video", "--image"} & set(flags):
             flags = (*flags, "--video", files.clip(0, 192, 128), "--num-frames=4")
-        async with services.here(encoder or model.encoder, spoil(engine) if spoil else engine) as c:
-            words = "check", "--model", model.folder, *addresses(c.addresses), *flags
-            return await asyncio.to_thread(mmhandoff, *words)
+        async with tools_for(model, **settings) as tools:
+            return await tools.check(*flags)
 
     return run
 

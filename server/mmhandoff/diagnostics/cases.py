@@ -39,6 +39,7 @@ WHOLE, CONTROL = "the prompt as it is", "control: wrong rows show"
 _ANSWER_TOKENS = 8  # all but the first are placed by the delta
 _TAIL_TOKENS = 9  # too few for most engines to run without padding
 _SHIFTS = 4
+_ROUNDING = 1e-4  # in float32; a smaller gap says nothing of its cause
 # What a service that has a fault says to a right request. Other errors end the check.
 _SYMPTOMS = (InternalError, InvalidHandoffError, CorruptDataError, UnavailableError)
 _UNDECLARED = (
@@ -140,11 +141,12 @@ class Cases:
         asked = self._encode(NO_FILLER)  # first, since the encoder has the better word on bad media
         self._question = self.reference.ask(self._content, self.body["mm_processor_kwargs"])
         answer = self._judge(outcome, asked)
-        if self.is_listed and outcome.result == PASSED:
+        gap = self._gap(asked, answer)
+        if gap < _ROUNDING or (self.is_listed and outcome.result == PASSED):
             return
         # By which answer is nearer, since the tolerance of a half float could hide this fault.
         causal = self._question.scores_if_causal(NO_FILLER, answer.token_ids, slice(None))
-        if causal and _gap(causal, answer) < self._gap(asked, answer) / 2:
+        if causal and _gap(causal, answer) < gap / 2:
             outcome.fail(_IGNORED if asked.uncuttable else _UNDECLARED)
 
     def _cuts(self, asked: _Asked) -> Iterator[_Case]:
