@@ -251,7 +251,7 @@ async def test_audio_and_plain_pruning_are_refused_by_name(trt, built, files):
 
 async def test_the_service_offers_only_the_layout_features_that_it_honours(trt):
     async with here(trt.encoder_back_end(), trt.prefill_back_end()) as client:
-        offered = set((await client.prefill_info()).features)
+        offered = set((await client.prefill_info()).info.features)
     assert offered & set(FEATURES) == {"gridless", "frame_labels"}
 
 
