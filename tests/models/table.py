@@ -11,7 +11,7 @@ _OWN_TEMPLATES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5")  # of tho
 
 def _cells_under(heading):
     section = (ROOT / "docs/models.md").read_text().split(f"# {heading}\n")[1].split("\n#")[0]
-    lines = (line for line in section.splitlines() if line.startswith("| `"))
+    _, *lines = (line for line in section.splitlines() if line.startswith("| `"))  # the header
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 

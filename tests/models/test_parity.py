@@ -1,6 +1,7 @@
 """Every listed model type, through both services, against unmodified transformers."""
 
 import re
+from contextlib import contextmanager
 from math import prod
 
 import pytest
@@ -12,6 +13,7 @@ from mmhandoff.adapters.models.families import FAMILIES, family_of
 from mmhandoff.adapters.models.identity import stored_tensors
 from mmhandoff.adapters.models.unserved import UNSERVED
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
+from mmhandoff.adapters.transformers.stand_ins import language_home
 from mmhandoff.core import MMHandoffError
 from tests.models import table
 from tests.support.chats import ask, audio, image, turn, video
@@ -48,6 +50,22 @@ def others(files, modalities):
         yield ask(*lone, "Compare them")
 
 
+@contextmanager
+def side_inputs(model):
+    """The names of what the text stack is given beside rows, positions and masks.
+
+    One that only the last layer reads moves no log-prob, but would in a deeper model.
+    """
+    names = set()
+
+    def note(_, __, given):
+        names.update(name for name, each in given.items() if isinstance(each, torch.Tensor | list))
+        names.difference_update(["attention_mask", "position_ids"])
+
+    with getattr(*language_home(model)).register_forward_pre_hook(note, with_kwargs=True):
+        yield names
+
+
 async def require_parity(model, files):
     modalities = model.encoder.model.format.pad_ids
     engine = model.new_engine(prefix_cache_bytes=1 << 30)
@@ -63,10 +81,13 @@ async def require_parity(model, files):
             await agrees(request, model.oracle.answer(request))
         for modality in modalities:
             request = chat(*items(files, modality))
-            expected = model.oracle.answer(request)
+            with side_inputs(model.oracle.model) as theirs:
+                expected = model.oracle.answer(request)
             for chunk_tokens in CHUNK_TOKENS:
                 engine._prefixes = PrefixCache(1 << 30)
-                answer = await agrees(request, expected, chunk_tokens)
+                with side_inputs(engine._language._model) as ours:
+                    answer = await agrees(request, expected, chunk_tokens)
+                assert ours == theirs
 
             # With room for the prompt only as far as the middle of its last run.
             run = answer.handoff.items[-1].runs[-1]

@@ -120,7 +120,9 @@ async def test_audio_of_one_token_is_right(tiny, files):
     model, request = tiny("qwen2_audio"), ask(audio(files.sound(seconds=0.04)), max_tokens=1)
     answer = await answer_of(model, request)
     assert answer.handoff.items[0].gridless_rows == 1
-    assert differences(answer, model.oracle.answer(request)) == []
+    with torch.inference_mode():  # `generate` fails on it
+        logits = model.oracle.model(**model.oracle.inputs(request)).logits[0, -1]
+    assert answer.logprobs[0] == pytest.approx(float(logits.log_softmax(-1).max()), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,10 @@ _REASONS = {
     "it also puts rows at tokens that are not pads": "molmo3 ovis2 ovis2_5",
     "it adds rows only at later layers of its own choice": "granite4_vision",
     "its attention must know the prompt's length before the first chunk": "unlimited_ocr",
+    "it sends an image's tokens and markers to experts of their own": "ernie4_5_vl_moe",
     # Its positions.
     "its positions are neither plain nor the mRoPE that a handoff describes": (
-        "ernie4_5_vl_moe hunyuan_vl hy_v4_vl minicpmv4_7 qwen2_5_omni qwen2_5_omni_thinker "
+        "hunyuan_vl hy_v4_vl minicpmv4_7 qwen2_5_omni qwen2_5_omni_thinker "
         "qwen3_omni_moe qwen3_omni_moe_thinker"
     ),
 }
