@@ -12,6 +12,7 @@ from mmhandoff.core.errors import InvalidRequestError
 # No pickled weights and no code.
 _SETTINGS = ["*.json", "*.jinja", "*.txt"]
 _WEIGHTS = ["*.safetensors"]
+_DUPLICATES = ["consolidated*"]  # Mistral's releases hold their weights twice
 
 
 def model_folder(model: str, *, weights: bool = True) -> Path:
@@ -26,7 +27,11 @@ def model_folder(model: str, *, weights: bool = True) -> Path:
 
 def _download(name: str, files: list[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=files, ignore_patterns=_DUPLICATES
+            )
+        )
     except HFValidationError:
         reason = "is neither a folder nor a hub name"
     except GatedRepoError:
