@@ -1,5 +1,6 @@
 """Our encoder as a process, and the real vLLM in this one, where its steps can be watched."""
 
+import inspect
 import json
 import os
 import re
@@ -26,6 +27,7 @@ from tests.vllm import newer_oracle
 from tests.vllm.environment import SMALL
 
 _NAMES = map(str, count())
+BOTH_WAYS = {"attention_backend": "CUSTOM"}  # see platform/torch_platform/both_ways.py
 
 
 def encoder_of(folder, *flags):
@@ -133,13 +135,20 @@ class Bench:
     @property
     def tower_parameters(self):
         names = (name for name, _ in self.module.named_parameters())
-        return [name for name in names if re.search("visual|vision|connector", name)]
+        return [name for name in names if re.search("visual|vision|connector|tower", name)]
 
     def _watch(self, model):
         self.module = model
         language = model.get_language_model()
         layer = getattr(language, "model", language).layers[0]
-        layer.register_forward_pre_hook(lambda _, args: self._steps.append(args[0].numpy().copy()))
+        if "positions" not in inspect.signature(layer.forward).parameters:  # one of transformers'
+            layer = model
+
+        def record(_, args, options):
+            given = inspect.signature(layer.forward).bind(*args, **options).arguments
+            self._steps.append(given["positions"].numpy().copy())
+
+        layer.register_forward_pre_hook(record, with_kwargs=True)
 
     def start_early(self, is_on):
         """While it is off, a request waits for all of its rows, so a test chooses the steps."""

@@ -1,10 +1,13 @@
 VLLM := .venv-vllm
 VLLM_SITE := 'import site; print(site.getsitepackages()[0])'
 
-.PHONY: test-vllm
+.PHONY: test-vllm test-vllm-models
 
 test-vllm: $(VLLM)/.ready
-	$(VLLM)/bin/python -m pytest tests/vllm
+	$(VLLM)/bin/python -m pytest tests/vllm --ignore tests/vllm/models
+
+test-vllm-models: $(VLLM)/.ready
+	$(VLLM)/bin/python -m pytest tests/vllm/models
 
 # It borrows from .venv whatever it does not install itself, such as 5 GB of torch. Its own packages
 # come first on the path, and pip changes nothing outside it.

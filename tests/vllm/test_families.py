@@ -1,14 +1,10 @@
 """What needs an engine of its own: other families, bfloat16 and other transports."""
 
-import json
-
 import numpy as np
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
-from mmhandoff.adapters.vllm import engine_args
 from tests.support.chats import ask, image, video
-from tests.support.refusals import refused
 from tests.vllm.bench import Bench, positions_of
 
 
@@ -56,10 +52,3 @@ def test_a_worker_can_be_held_to_a_transport(qwen, files, transport):
     with Bench(qwen, intake={"transport": transport}) as bench, qwen.client.encode(request) as held:
         assert [each.name for each in get_ec_transfer()._fetcher._intake.receivers] == [transport]
         assert bench.run(bench.render(held)).differences(qwen.oracle.answer(request)) == []
-
-
-@pytest.mark.parametrize("family", ["qwen3_5", "cosmos3_omni"])
-def test_another_family_is_refused_by_name(tmp_path, family):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    with refused("model.unsupported", family, "qwen3_vl"):
-        engine_args(tmp_path)

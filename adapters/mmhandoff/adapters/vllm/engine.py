@@ -14,6 +14,7 @@ from mmhandoff.adapters.interface import Backend, RowSource, Step, TimedRowSourc
 from mmhandoff.adapters.vllm import calls
 from mmhandoff.adapters.vllm.sampling import bad_schema, offered, sampling_params, steps
 from mmhandoff.adapters.vllm.target import describe, without_tower
+from mmhandoff.core import shapes
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.defaults import Default
 from mmhandoff.core.errors import (
@@ -46,6 +47,14 @@ _ENVIRONMENT = (
 
 
 class VllmEngine:
+    layout_features = (
+        shapes.AUDIO,
+        shapes.GRIDLESS,
+        shapes.FRAME_LABELS,
+        shapes.PLAIN_PRUNING,
+        shapes.UNCUTTABLE_RUNS,
+    )
+
     def __init__(self, backend: Backend, intake: IntakeSettings | None = None) -> None:
         set_environment()
         from vllm import AsyncEngineArgs
@@ -155,7 +164,8 @@ class VllmEngine:
 
 
 def _leased_bytes(checked: CheckedHandoff, first_token: int) -> Iterator[int]:
-    for index, rows, _ in checked.window(first_token, checked.num_tokens).placements:
+    start, _ = checked.nearest_cuts(first_token)
+    for index, rows, _ in checked.window(start, checked.num_tokens).placements:
         if isinstance((handle := checked.handoff.items[index].rows).source, Lease):
             yield (rows.stop - rows.start) * handle.num_bytes // handle.shape[0]
 

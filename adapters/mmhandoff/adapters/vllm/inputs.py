@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,13 @@ from vllm.multimodal.inputs import (
 )
 
 from mmhandoff.adapters.models.arrays import to_torch
-from mmhandoff.adapters.models.families import family_of
 from mmhandoff.adapters.models.placement import extent, item_hashes, positions_through_next
 from mmhandoff.adapters.vllm.plugin import ORDER, POSITIONS, ROWS
 from mmhandoff.adapters.vllm.stretches import STRETCH_ROWS, Stretch
 from mmhandoff.adapters.vllm.target import Target
 from mmhandoff.core.checked import CheckedHandoff
 from mmhandoff.core.errors import InvalidHandoffError, LimitExceededError
-from mmhandoff.core.handoff import Item
+from mmhandoff.core.handoff import Handoff, Item
 from mmhandoff.core.tensor import Array, Lease
 
 
@@ -53,7 +52,7 @@ def engine_input(
     """
     _require_fit(checked, target)
     handoff = checked.handoff
-    token_ids, salt = list(handoff.token_ids), handoff.cache_salt or None
+    token_ids, salt = _ids_in_vocabulary(handoff), handoff.cache_salt or None
     if not handoff.items:
         return tokens_input(token_ids, cache_salt=salt)
 
@@ -84,6 +83,15 @@ def engine_input(
             for modality, names in hashes.items()
         }
     return rendered
+
+
+def _ids_in_vocabulary(handoff: Handoff) -> list[int]:
+    """vLLM looks every id up, for embeddings and penalties, but Kimi's video pad has no entry."""
+    size, pads = handoff.model.format.vocab_size, handoff.model.format.pad_ids.values()
+    if max(pads) < size:
+        return list(handoff.token_ids)
+    stand_in = min(pads) if min(pads) < size else 0
+    return [token if token < size else stand_in for token in handoff.token_ids]
 
 
 def _require_fit(checked: CheckedHandoff, target: Target) -> None:
@@ -130,9 +138,9 @@ def _require_in_table(positions: Array, target: Target, max_tokens: int | None) 
 
 @cache
 def _table_size(folder: str, model_type: str) -> int:
-    """Before any scaling. vLLM leaves room to spare only for the families before Qwen3-VL."""
-    trained: int = AutoConfig.from_pretrained(folder).text_config.max_position_embeddings
-    return trained if family_of(model_type).interleaves_mrope else 4 * trained
+    """Before any scaling. Only for Qwen2-VL and Qwen2.5-VL is vLLM known to leave room to spare."""
+    trained: int = AutoConfig.from_pretrained(folder).get_text_config().max_position_embeddings
+    return 4 * trained if model_type in ("qwen2_vl", "qwen2_5_vl") else trained
 
 
 def _features(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | None) -> list[Any]:
@@ -140,42 +148,68 @@ def _features(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | N
     features, items = [], checked.handoff.items
     for index, (item, key) in enumerate(zip(items, item_hashes(checked), strict=True)):
         is_fetched = rows is None and isinstance(item.rows.source, Lease)
-        # A stock model derives positions from an input's grid, so it needs whole items.
-        step = STRETCH_ROWS if is_fetched and target.stock_model is None else item.num_pads
-        _require_schedulable(index, item, min(step, item.num_pads), target)
-        span = extent(item, target.model.format)
-        is_pad = checked.window(span.offset, span.stop).media_mask
-        cuts = [0, *np.flatnonzero(is_pad)[step::step].tolist(), span.length]
-        for number, (start, stop) in enumerate(pairwise(cuts)):
+        for place, own in _inputs(checked, item, target, is_fetched):
+            _require_schedulable(index, item, place, len(own), target)
             fields = {} if target.stock_model is None else _grid(item)
             if is_fetched:
-                own = range(item.num_pads)[number * step : (number + 1) * step]
                 identifier = Stretch(key.hex(), own).identifier
             else:
-                fields |= _rows(item, item.rows.array() if rows is None else rows[index], target)
-                identifier = key.hex()
-            mask = is_pad[start:stop]
-            is_embed = None if mask.all() else torch.from_numpy(mask.copy())
+                tensor = item.rows.array() if rows is None else rows[index]
+                fields |= _rows(item, tensor[own.start : own.stop], target)
+                identifier = key.hex() + (f":{own.start}" if own.start else "")
             features.append(
                 MultiModalFeatureSpec(
                     data=MultiModalKwargsItem(fields),
                     modality=item.modality,
                     identifier=identifier,
-                    mm_position=PlaceholderRange(span.offset + start, stop - start, is_embed),
+                    mm_position=place,
                 )
             )
     return features
 
 
-def _require_schedulable(index: int, item: Item, rows_at_once: int, target: Target) -> None:
-    """vLLM would leave such a request waiting for ever."""
-    if rows_at_once > target.max_item_rows:
-        raise LimitExceededError(
-            "limit.item_rows",
-            f"items[{index}] has {item.num_pads} rows but vLLM takes {target.max_item_rows} "
-            "at once; raise max_num_batched_tokens, and encoder_cache_size if it is set",
-            f"items[{index}].rows",
+def _inputs(
+    checked: CheckedHandoff, item: Item, target: Target, is_fetched: bool
+) -> Iterator[tuple[Any, range]]:
+    """The place of each input that an item becomes, and which of the item's rows it has."""
+    if item.modality in target.model.format.uncuttable:
+        for run, stop in zip(item.runs, accumulate(run.length for run in item.runs), strict=True):
+            yield PlaceholderRange(run.offset, run.length), range(stop - run.length, stop)
+        return
+    # A stock model derives positions from an input's grid, so it needs whole items.
+    step = STRETCH_ROWS if is_fetched and target.stock_model is None else item.num_pads
+    span = extent(item, target.model.format)
+    is_pad = checked.window(span.offset, span.stop).media_mask
+    cuts = [0, *np.flatnonzero(is_pad)[step::step].tolist(), span.length]
+    for number, (start, stop) in enumerate(pairwise(cuts)):
+        mask = is_pad[start:stop]
+        is_embed = None if mask.all() else torch.from_numpy(mask.copy())
+        own = range(item.num_pads)[number * step : (number + 1) * step]
+        yield PlaceholderRange(span.offset + start, stop - start, is_embed), own
+
+
+def _require_schedulable(index: int, item: Item, place: Any, num_rows: int, target: Target) -> None:
+    """vLLM would leave such a request waiting for ever, or attend to it in another way."""
+    is_uncuttable = item.modality in target.model.format.uncuttable
+    if num_rows > target.max_item_rows:
+        problem = (
+            f"has {item.num_pads} rows but vLLM takes {target.max_item_rows} at once; raise "
+            "max_num_batched_tokens, and encoder_cache_size if it is set"
         )
+    elif place.length > (target.max_input_tokens or place.length):
+        problem = (
+            f"needs {place.length} tokens in one step, but vLLM may give it only "
+            f"{target.max_input_tokens}; raise max_num_batched_tokens, and --chunk-tokens or "
+            "long_prefill_token_threshold if it is set"
+        )
+    elif is_uncuttable and num_rows > (target.sliding_window or num_rows):
+        problem = (
+            f"has a run of {num_rows} rows, but vLLM attends both ways only inside its sliding "
+            f"window of {target.sliding_window}; ask the encoder for fewer rows"
+        )
+    else:
+        return
+    raise LimitExceededError("limit.item_rows", f"items[{index}] {problem}", f"items[{index}].rows")
 
 
 def _rows(item: Item, rows: Array, target: Target) -> dict[str, Any]:

@@ -6,16 +6,16 @@ A request that is not a handoff runs as it always did.
 from __future__ import annotations
 
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm import ModelRegistry
 from vllm.distributed import get_pp_group
+from vllm.model_executor.models.interfaces import supports_mrope
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 
-from mmhandoff.adapters.models.families import family_of
-from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, POSITIONS, ROWS, STOCK
+from mmhandoff.adapters.vllm.plugin import POSITIONS, PREFIX, ROWS, extensible
 
 if TYPE_CHECKING:
     _Stock = Any
@@ -29,11 +29,12 @@ class _GivenRows(_Stock):  # type: ignore[misc]
         self._room_for_rows: torch.Tensor | None = None
         if not get_pp_group().is_first_rank:  # no other stage sees rows
             return
-        width = vllm_config.model_config.get_hidden_size()
-        levels = len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))
-        if levels and not self.use_deepstack:
+        config = vllm_config.model_config
+        width, vision = config.get_hidden_size(), getattr(config.hf_config, "vision_config", None)
+        levels = len(getattr(vision, "deepstack_visual_indexes", None) or ())
+        if levels and not getattr(self, "use_deepstack", True):
             self._restore_deepstack(levels, vllm_config.scheduler_config.max_num_batched_tokens)
-        if not self.multimodal_config.skip_mm_profiling:
+        if not config.multimodal_config.skip_mm_profiling:
             budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
             # With no tower to profile, vLLM would give the encoder cache's memory to the KV cache.
             if not budget.mm_max_toks_per_item:
@@ -83,8 +84,12 @@ class _GivenPositions(_GivenRows):
         return torch.cat([prompt, generated], dim=1), int(following[0]) - num_prompt_tokens
 
 
-for _type, _name in ARCHITECTURES.items():
-    _family = family_of(_type)
-    _given = _GivenPositions if _family.position_scheme == "mrope" else _GivenRows
-    _stock = resolve_name(f"vllm.model_executor.models.{STOCK[_type]}")
-    globals()[_name] = type(_name, (_given, _stock), {"__module__": __name__})
+def __getattr__(name: str) -> type:
+    """Makes the class of that name, which imports only the one model that it extends."""
+    stock_name = name.removeprefix(PREFIX)
+    if stock_name == name or stock_name not in extensible():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    stock = ModelRegistry.models[stock_name].load_model_cls()
+    given = _GivenPositions if supports_mrope(stock) else _GivenRows
+    made = globals()[name] = type(name, (given, stock), {"__module__": __name__})
+    return made

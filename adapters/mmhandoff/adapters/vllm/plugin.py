@@ -7,9 +7,10 @@ that nothing stock changes.
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection
+from typing import Any
 
-from mmhandoff.adapters.models.families import FAMILIES
-from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.adapters.vllm import whole_runs
 
 # The fields of a multimodal item that those models read.
 ROWS = "mmhandoff_rows"  # [pads, row width]
@@ -19,40 +20,59 @@ ORDER = "mmhandoff_order"
 
 TOKENIZER_MODE = "mmhandoff"  # vLLM chooses a renderer by this
 
-STOCK = {
-    "qwen2_vl": "qwen2_vl.Qwen2VLForConditionalGeneration",
-    "qwen2_5_vl": "qwen2_5_vl.Qwen2_5_VLForConditionalGeneration",
-    "qwen3_vl": "qwen3_vl.Qwen3VLForConditionalGeneration",
-    "qwen3_vl_moe": "qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration",
-    "smolvlm": "smolvlm.SmolVLMForConditionalGeneration",
-}
-# By model type: the name of a class that models.py makes.
+PREFIX = "Handoff"  # before vLLM's own name for an architecture
+# The model types that are served under these names whatever architectures their configs give.
 ARCHITECTURES = {
-    model_type: f"Handoff{STOCK[model_type].rpartition('.')[2]}"
-    for model_type, family in FAMILIES.items()
-    if family.vllm
+    "qwen2_vl": "HandoffQwen2VLForConditionalGeneration",
+    "qwen2_5_vl": "HandoffQwen2_5_VLForConditionalGeneration",
+    "qwen3_vl": "HandoffQwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "HandoffQwen3VLMoeForConditionalGeneration",
+    "smolvlm": "HandoffSmolVLMForConditionalGeneration",
 }
 
 
 def register() -> None:
+    """Only names are registered. models.py makes a class when vLLM asks for it."""
     from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
     from vllm.renderers.registry import RENDERER_REGISTRY
     from vllm.tokenizers.registry import TokenizerRegistry
 
     # vLLM's server raises the root logger to ERROR, which would hide warnings such as a failover.
     if not (log := logging.getLogger("mmhandoff")).level:
         log.setLevel(logging.WARNING)
-    for name in ARCHITECTURES.values():
+    for stock in extensible():
+        name = PREFIX + stock
         ModelRegistry.register_model(name, f"{__package__}.models:{name}")
+        MODELS_CONFIG_MAP[name] = _config_hooks(stock)
     TokenizerRegistry.register(TOKENIZER_MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
     RENDERER_REGISTRY.register(TOKENIZER_MODE, f"{__package__}.renderer", "HandoffRenderer")
 
 
-def architecture_of(model_type: str) -> str:
-    if model_type not in ARCHITECTURES:
-        raise InvalidRequestError(
-            "model.unsupported",
-            f"model type {model_type!r} is not supported on vLLM; these are: "
-            + ", ".join(ARCHITECTURES),
-        )
-    return ARCHITECTURES[model_type]
+def extensible() -> Collection[str]:
+    """The multimodal architectures that vLLM implements itself."""
+    from vllm.model_executor.models.registry import _MULTIMODAL_MODELS
+
+    return frozenset(_MULTIMODAL_MODELS)
+
+
+def _config_hooks(stock: str) -> type:
+    """vLLM finds these by an architecture's name, so a subclass would lose its parent's."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+
+    inherited: Any = MODELS_CONFIG_MAP.get(stock, VerifyAndUpdateConfig)
+
+    class Hooks(inherited):  # type: ignore[misc]
+        @staticmethod
+        def verify_and_update_config(vllm_config: Any) -> None:
+            inherited.verify_and_update_config(vllm_config)
+            whole_runs.configure(vllm_config)
+            _keep_attention_tuning(vllm_config.model_config)
+
+    return Hooks
+
+
+def _keep_attention_tuning(config: Any) -> None:
+    """vLLM would turn Llama 4's on or off by max_model_len, whatever the checkpoint says."""
+    if (is_on := getattr(config.hf_text_config, "attn_temperature_tuning", None)) is not None:
+        config.override_generation_config.setdefault("attn_temperature_tuning", is_on)

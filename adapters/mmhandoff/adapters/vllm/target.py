@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmhandoff.adapters.models.families import family_of
-from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, architecture_of
+from mmhandoff.adapters.vllm import whole_runs
+from mmhandoff.adapters.vllm.architectures import architecture_of, refuse_misread_config
+from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, PREFIX
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 from mmhandoff.transport.intake import IntakeSettings
@@ -42,7 +44,7 @@ def engine_args(
         message = "revision would be ignored; download that revision, and give its folder"
         raise InvalidRequestError("setting.invalid", message)
     folder = model_folder(os.fspath(model))
-    architecture = architecture_of(json.loads((folder / "config.json").read_bytes())["model_type"])
+    architecture = _architecture_in(folder)
     try:
         settings = asdict(IntakeSettings(**intake or {}))
     except TypeError as error:
@@ -79,7 +81,7 @@ def without_tower(model: str | os.PathLike[str], **given: Any) -> dict[str, Any]
     """`engine_args` for an engine that gets no raw media. vLLM's own models keep their tower."""
     overrides, compilation = given.get("hf_overrides", {}), given.get("compilation_config")
     has_plugin = isinstance(overrides, Mapping) and all(
-        name in ARCHITECTURES.values() for name in overrides.get("architectures", ())
+        name.startswith(PREFIX) for name in overrides.get("architectures", ())
     )
     options = (
         compilation if isinstance(compilation, Mapping) else getattr(compilation, "__dict__", {})
@@ -97,6 +99,9 @@ class Target:
     tokenizer: Tokenizer = field(repr=False)
     context_tokens: int
     max_item_rows: int
+    # The longest input that is sure to be scheduled. None if vLLM may cut one between steps.
+    max_input_tokens: int | None
+    sliding_window: int | None
     has_connector: bool
     has_worker_extension: bool
     # An instance of vLLM's own model, with no weights. None if the engine runs the plug-in's.
@@ -111,55 +116,67 @@ def describe(vllm_config: Any) -> Target:
     from mmhandoff.adapters.models.checkpoint import Checkpoint
 
     config, transfer = vllm_config.model_config, vllm_config.ec_transfer_config
-    has_plugin = config.architecture == architecture_of(config.hf_config.model_type)
+    if not (folder := Path(config.model)).is_dir():
+        message = f"the engine's model is {config.model!r}, but its identity is read from a folder"
+        raise InvalidRequestError("setting.invalid", message)
+    has_plugin = config.architecture == _architecture_in(folder)
     _refuse_unfit(config, has_plugin)
     _warn_of_gpu_settings(vllm_config, has_plugin)
     dtype = str(config.dtype).removeprefix("torch.")
-    checkpoint = Checkpoint(config.model, Path(config.model), dtype)
+    checkpoint = Checkpoint(config.model, folder, dtype)
+    if config.uses_mrope != ((scheme := checkpoint.identity.position_scheme) == "mrope"):
+        message = f"transformers gives this checkpoint {scheme} positions, and vLLM would not"
+        raise InvalidRequestError("model.unsupported", message)
+    whole_runs.refuse_unfit(vllm_config, checkpoint.identity)
     budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
     return Target(
         model=checkpoint.identity,
         tokenizer=checkpoint.tokenizer.backend_tokenizer,
         context_tokens=config.max_model_len,
         max_item_rows=budget.get_encoder_budget(),
+        max_input_tokens=_most_at_once(vllm_config.scheduler_config),
+        sliding_window=config.get_sliding_window(),
         has_connector=bool(transfer) and transfer.ec_connector_module_path == CONNECTOR_MODULE,
         has_worker_extension=vllm_config.parallel_config.worker_extension_cls == WORKER_EXTENSION,
         stock_model=None if has_plugin else _without_weights(config),
     )
 
 
+def _architecture_in(folder: Path) -> str:
+    return architecture_of(json.loads((folder / "config.json").read_bytes()))
+
+
+def _most_at_once(scheduler: Any) -> int | None:
+    if not scheduler.disable_chunked_mm_input:
+        return None
+    step: int = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    return min(step, scheduler.long_prefill_token_threshold or step)
+
+
 def _refuse_unfit(config: Any, has_plugin: bool) -> None:
-    if not Path(config.model).is_dir():
-        message = f"the engine's model is {config.model!r}, but its identity is read from a folder"
-        raise InvalidRequestError("setting.invalid", message)
-    media = config.get_multimodal_config()
+    media, family = config.get_multimodal_config(), family_of(config.hf_config.model_type)
     if media.is_multimodal_pruning_enabled():
         raise InvalidRequestError(
             "engine.pruning_enabled",
             "vLLM's own video pruning is on, and it moves positions wherever a chunk ends inside "
             "a video; turn it off, and set video_pruning_rate in requests instead",
         )
-    if media.get_limit_per_prompt("image") == 0:
+    modality = "image" if "image" in family.modalities else family.modalities[0]
+    if media.get_limit_per_prompt(modality) == 0:
         if not has_plugin:
             raise InvalidRequestError(
                 "setting.invalid",
-                "limit_mm_per_prompt or language_model_only allows no images; vLLM's own model "
-                "then leaves out its vision tower, and with it the deepstack rows of a handoff",
+                f"limit_mm_per_prompt or language_model_only allows no {modality}; vLLM's own "
+                "model then leaves out its tower, and with it the deepstack rows of a handoff",
             )
-        if not media.is_mm_embeds_enabled("image"):
+        if not media.is_mm_embeds_enabled(modality):
             raise InvalidRequestError(
                 "setting.invalid",
-                "vLLM is set to take neither images nor their embeddings, so it has no room for "
-                "a handoff's rows; set enable_mm_embeds, and leave allow_embeds on",
+                f"vLLM is set to take no {modality}, not even as embeddings, so it has no room "
+                "for a handoff's rows; set enable_mm_embeds, and leave allow_embeds on",
             )
-    interleaves = family_of(config.hf_config.model_type).interleaves_mrope
-    if interleaves and not config.hf_text_config.rope_parameters.get("mrope_interleaved"):
-        raise InvalidRequestError(
-            "model.unsupported",
-            'the rope parameters in config.json lack "mrope_interleaved": true; transformers '
-            "assumes it for this family, but vLLM would rotate by other axes",
-        )
-    if not (has_plugin or config.uses_mrope):
+    refuse_misread_config(config.hf_config)
+    if not (has_plugin or (config.uses_mrope and config.hf_config.model_type in ARCHITECTURES)):
         raise InvalidRequestError(
             "model.unsupported",
             f"{config.architecture} takes handoffs only through the model plug-in",

@@ -104,10 +104,20 @@ def cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, slots, *_):
 
 
 def cpu_attention_with_kv_cache(
-    queries, key_cache, value_cache, output, edges, seq_lens, scale, is_causal, *rest
+    queries,
+    key_cache,
+    value_cache,
+    output,
+    edges,
+    seq_lens,
+    scale,
+    is_causal,
+    *rest,
+    both_ways=None,
 ):
-    slopes, window, tables, softcap, *_ = rest
-    if not is_causal or slopes is not None or window != -1 or softcap:
+    """`both_ways` has the first and last index of each range, by a request's number."""
+    slopes, window, tables, softcap, _, sinks, *_ = rest
+    if not is_causal or slopes is not None or sinks is not None or softcap:
         raise NotImplementedError("attention that is not plain and causal")
     for number, table in enumerate(tables[: len(edges) - 1].long()):
         own, length = slice(int(edges[number]), int(edges[number + 1])), int(seq_lens[number])
@@ -122,21 +132,34 @@ def cpu_attention_with_kv_cache(
             for cache in (key_cache, value_cache)
         )
         scores = scale * torch.einsum("qhd,khd->hqk", query, keys)
-        is_later = torch.ones(len(query), length, dtype=torch.bool).triu(length - len(query) + 1)
-        weights = scores.masked_fill(is_later, -torch.inf).softmax(-1)
+        seen, seeing = torch.arange(length), torch.arange(length - len(query), length)[:, None]
+        sees = (seen <= seeing) & (seeing - seen < (length if window == -1 else window))
+        for first, last in (both_ways or {}).get(number, ()):
+            sees |= (first <= seeing) & (seeing <= last) & (first <= seen) & (seen <= last)
+        weights = scores.masked_fill(~sees, -torch.inf).softmax(-1)
         output[own] = torch.einsum("hqk,khd->qhd", weights, values).reshape(output[own].shape)
+
+
+def mla_decode_kvcache(output, queries, cache, scale, tables, seq_lens):
+    """A cache is [blocks, block size, latent size + rotary size]."""
+    for number, length in enumerate(seq_lens.tolist()):
+        keys = cache[tables[number].long()].flatten(0, 1)[:length]
+        output[number] = (scale * queries[number] @ keys.T).softmax(-1) @ keys[
+            :, : output.shape[-1]
+        ]
 
 
 def cpu_fused_moe(output, hidden, gate_up, down, bias_in, bias_out, weights, experts, *options):
     is_weighted_already, activation, _ = options
-    if bias_in is not None or bias_out is not None or is_weighted_already or activation != "silu":
-        raise NotImplementedError("experts other than Qwen's")
+    if bias_in is not None or bias_out is not None or activation != "silu":
+        raise NotImplementedError("experts with a bias, or another activation")
     gate, up = torch.einsum("th,teih->tei", hidden, gate_up[experts.long()]).chunk(2, dim=-1)
-    inner = torch.nn.functional.silu(gate) * up * weights[..., None]
+    inner = torch.nn.functional.silu(gate) * up * (1 if is_weighted_already else weights[..., None])
     output.copy_(torch.einsum("tei,tehi->th", inner, down[experts.long()]))
 
 
 OPS = {name: op for name, op in globals().items() if name.endswith("_cpu") or name[:4] == "cpu_"}
+OPS["mla_decode_kvcache"] = mla_decode_kvcache
 OPS["init_cpu_memory_env"] = lambda nodes: None
 OPS["get_scheduler_metadata"] = lambda *_: torch.empty(0)
 OPS["greedy_argmax"] = lambda logits: logits.argmax(-1)

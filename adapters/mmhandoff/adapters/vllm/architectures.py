@@ -1,0 +1,108 @@
+"""Which model types are served on vLLM, and by which of its classes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmhandoff.adapters.models.families import family_of, served_types
+from mmhandoff.adapters.models.unserved import UNSERVED
+from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, PREFIX, extensible
+from mmhandoff.core.errors import InvalidRequestError
+
+# tests/vllm/models/test_types.py holds each of these to transformers.
+PROVEN = (
+    "cosmos3_omni",
+    "exaone4_5",
+    "gemma3",
+    "gemma4",
+    "glm4v",
+    "glm4v_moe",
+    "glm_ocr",
+    "idefics3",
+    "internvl",
+    "kimi_k25",
+    "lfm2_vl",
+    "lfm3_vl",
+    "llama4",
+    "llava",
+    "llava_next",
+    "llava_next_video",
+    "llava_onevision",
+    "mistral3",
+    "muse_glimmer",
+    "paddleocr_vl",
+    "qwen2_5_vl",
+    "qwen2_audio",
+    "qwen2_vl",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "smolvlm",
+)
+# Why a type for which vLLM has a class is not among those, where more can be said than that.
+UNFIT = {
+    "cohere2_vision": "vLLM scales its logits, and transformers does not",
+    "cosmos3_edge": "vLLM loads only its publisher's folders, and it has not run from those",
+    "glm5_next": "it has not run, since vLLM has no sparse attention on a CPU",
+    "minimax_m3_vl": "it has not run, since vLLM's class needs GPU libraries",
+    "gemma4_unified": "vLLM attends both ways only in its sliding layers, and transformers in all",
+}
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    """The plug-in's name for the model of a checkpoint's config.json."""
+
+    if (model_type := config["model_type"]) in ARCHITECTURES:
+        return ARCHITECTURES[model_type]
+    named: list[str] = config.get("architectures") or []
+    stock = next((name for name in named if name in extensible()), None)
+    is_welcome = model_type in served_types() and family_of(model_type).vllm
+    if stock and (model_type in PROVEN or is_welcome):
+        return PREFIX + stock
+    if known := UNFIT.get(model_type) or UNSERVED.get(model_type):
+        reason = known
+    elif stock is None:
+        reason = f"vLLM has no multimodal model of its own for the architectures {named}"
+    else:
+        reason = "it has not been shown to give right answers there"
+    raise InvalidRequestError(
+        "model.unsupported",
+        f"model type {model_type!r} is not served on vLLM: {reason}. These are: "
+        + ", ".join(PROVEN),
+    )
+
+
+def refuse_misread_config(config: Any) -> None:
+    """Of a served type. vLLM would load such a checkpoint, but compute another model."""
+    text, family = config.get_text_config(), family_of(config.model_type)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if family.interleaves_mrope and not rope.get("mrope_interleaved"):
+        problem = (
+            'the rope parameters in config.json lack "mrope_interleaved": true; transformers '
+            "assumes it for this family, but vLLM would rotate by other axes"
+        )
+    elif config.model_type == "glm4v" and not getattr(text, "attention_bias", False):
+        problem = (
+            'config.json lacks "attention_bias": true; transformers assumes it for this family, '
+            "but vLLM would drop those weights"
+        )
+    elif config.model_type == "kimi_k25" and getattr(text, "scoring_func", None) != "sigmoid":
+        problem = (
+            'config.json lacks "scoring_func": "sigmoid"; transformers assumes it for this family, '
+            "but vLLM would choose other experts"
+        )
+    elif getattr(text, "hidden_size_per_layer_input", 0) and text.pad_token_id != 0:
+        problem = (
+            f"pad_token_id is {text.pad_token_id}; transformers gives media that token's per-layer "
+            "inputs, but vLLM gives it those of token 0"
+        )
+    elif family.ignores_deepstack and getattr(config.vision_config, "deepstack_visual_indexes", 0):
+        problem = (
+            "config.json lists deepstack_visual_indexes; transformers ignores them for this "
+            "family, but vLLM would look for those rows"
+        )
+    else:
+        return
+    raise InvalidRequestError("model.unsupported", problem)
