@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 
 from mmhandoff.adapters.interface import Expansion, TemplateInputs, Turn
 from mmhandoff.adapters.models.prompt import PromptWriter
-from mmhandoff.core import Grid
+from mmhandoff.core import Grid, PromptFormat
 from mmhandoff.core.errors import LimitExceededError
 from tests.support.refusals import refused
 
@@ -27,14 +27,15 @@ UNITS = {
 
 
 @pytest.fixture(scope="module")
-def processor(qwen):
-    loaded = AutoProcessor.from_pretrained(qwen.folder)
-    loaded.prompt_format = qwen.encoder.model.format
-    return loaded
+def processor(tiny):
+    return AutoProcessor.from_pretrained(tiny("qwen3_vl").folder)
 
 
 def writer_of(processor, max_tokens=1 << 30):
-    return PromptWriter(processor, processor.prompt_format, max_tokens)
+    markers = [processor.vision_start_token_id], [processor.vision_end_token_id]
+    pads = processor.image_token_id, processor.video_token_id
+    prompt_format = PromptFormat(len(processor.tokenizer), *pads, 2, True, *markers)
+    return PromptWriter(processor, prompt_format, max_tokens)
 
 
 def write(writer, *parts):

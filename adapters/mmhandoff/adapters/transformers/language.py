@@ -36,7 +36,6 @@ class LanguageModel:
         self._media: tuple[torch.Tensor, Inputs] | None = None  # of the step that is running
         getattr(*language_home(model)).register_forward_pre_hook(self._put_rows, with_kwargs=True)
         taken = inspect.signature(model.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
         self._types_name = next((name for name in _TOKEN_TYPES if name in taken), _TOKEN_TYPES[0])
         end = model.generation_config.eos_token_id
         # Without a generation_config.json, as for Qwen3.5, only the tokenizer names a turn's end.
@@ -73,7 +72,7 @@ class LanguageModel:
         return own.unflatten(1, (-1, self._identity.hidden_size)).swapaxes(0, 1)
 
     def prefill(self, cache: Cache, window: Window, inputs: Inputs) -> torch.Tensor:
-        """The logits after the window's last token."""
+        """The logits after the window's last prompt token."""
         mask, types = torch.from_numpy(window.media_mask).to(self._device), {}
         if uncuttable := self._identity.format.uncuttable:
             pads = [self._identity.format.pad_ids[modality] for modality in uncuttable]
@@ -83,8 +82,9 @@ class LanguageModel:
             )
             types[self._types_name] = torch.from_numpy(sees_run).to(self._device, torch.long)[None]
         self._media = (mask, inputs) if window.placements else None
+        padding = len(window.token_ids) - (window.stop - window.start)
         try:
-            return self._forward(cache, window.token_ids, window.positions, **types)
+            return self._forward(cache, window.token_ids, window.positions, padding, **types)
         finally:
             self._media = None
 
@@ -92,17 +92,17 @@ class LanguageModel:
         return self._forward(cache, [token_id], positions)
 
     def _forward(
-        self, cache: Cache, token_ids: Array | list[int], positions: Array, **types: torch.Tensor
+        self, cache: Cache, ids: Array | list[int], positions: Array, padding: int = 0, **types: Any
     ) -> torch.Tensor:
         output = self._model(
-            input_ids=torch.as_tensor(token_ids, device=self._device)[None],
+            input_ids=torch.as_tensor(ids, device=self._device)[None],
             position_ids=torch.from_numpy(positions).unsqueeze(-2).to(self._device),
             cache=cache,
             use_cache=True,
-            **self._last_only,
+            logits_to_keep=1 + padding,
             **types,
         )
-        logits: torch.Tensor = output.logits[0, -1]
+        logits: torch.Tensor = output.logits[0, -1 - padding]
         return logits
 
     def _put_rows(self, _: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

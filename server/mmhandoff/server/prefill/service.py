@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmhandoff.adapters.interface import DeclaresLayouts, DeclaresSampling, Engine, ReadsDeviceRows
-from mmhandoff.core import features, wire
+from mmhandoff.core import features, shapes, wire
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
@@ -180,6 +180,8 @@ class PrefillService:
         yield response
 
     def _checked(self, message: handoff_pb2.Handoff) -> CheckedHandoff:
+        named = message.version.required_features  # the rules refuse those that are unknown
+        require_features((name for name in named if name in shapes.FEATURES), self._info)
         # Counted on the wire message: as values, tokens and runs take many times the memory.
         limits = self._settings.limits
         require_fit(len(message.token_ids), self._max_tokens)
@@ -188,14 +190,12 @@ class PrefillService:
         limits.enforce("runs", spans, "runs or frame groups", "items")
         offsets = sum(len(item.special_token_offsets) for item in message.items)
         limits.enforce("prompt_tokens", offsets, "special tokens", "items")
-        checked = check(
+        return check(
             wire.from_proto(message),
             model=self._engine.model,
             compatible_digests=self._settings.compatible_digest,
             limits=limits,
         )
-        require_features(checked.handoff.version.required_features, self._info)
-        return checked
 
 
 def _weight(handoff: handoff_pb2.Handoff) -> int:
