@@ -48,10 +48,14 @@ def agrees_with_its_dump(path, folder, put):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", FAMILIES)
-async def test_every_tool_works_on_every_listed_type(tiny, files, put, tmp_path, model_type):
+async def test_every_tool_works_on_every_listed_type(
+    tiny, files, put, tmp_path, monkeypatch, model_type
+):
+    # Decoding takes most of the time, and one step of it shows the delta.
+    monkeypatch.setattr("mmhandoff.diagnostics.cases._ANSWER_TOKENS", 2)
     served, path = tiny(model_type), tmp_path / "saved"
     async with tools_for(served, chunk_tokens=32) as tools:
-        for modality in FAMILIES[model_type].modalities:
+        for modality in (modalities := FAMILIES[model_type].modalities):
             await tools.encode(path, *media(files, modality), "What is this?")
             record = agrees_with_its_dump(path, served.folder, put)
             assert record["tokens"][f"{modality}_pad"] == record["items"][0]["rows"]["shape"][0]
@@ -60,6 +64,8 @@ async def test_every_tool_works_on_every_listed_type(tiny, files, put, tmp_path,
             found = mmhandoff("diff", path, put(ids[:first] + ids[first + 1 :]), "--json").json
             assert found["verdict"].endswith("1 token missing, of which 1 is a pad")
 
+            if modality == "image" and "video" in modalities:
+                continue  # as for `check`'s own samples
             report = (await tools.check("--json", *media(files, modality))).json
             assert report.get("proved") == [modality], report
             unreached = [

@@ -31,7 +31,7 @@ def _show(report: Report) -> None:
     page.line(f"{report.model} on {report.engine}, {report.dtype}, {chunks}", "bold")
     questions = defaultdict(list)
     for each in report.cases:
-        questions[" and ".join(each.media)].append(each)
+        questions[", ".join(each.media)].append(each)
     for media, outcomes in questions.items():
         page.line()
         _show_cases(page, f"case, on {media}", outcomes)

@@ -44,7 +44,7 @@ class Vocabulary:
             writers = [self._family]
         else:  # it may well write times as a listed type does
             self._family = Traits(modalities=MODALITIES)
-            writers = [each for each in map(family_of, FAMILIES) if each.spell_time]
+            writers = [f for f in FAMILIES.values() if isinstance(f, Traits) and f.spell_time]
         self._frames = {
             each.frames: Role.TIMESTAMP if each.spell_time else Role.LABEL
             for each in writers
