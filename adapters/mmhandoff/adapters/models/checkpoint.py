@@ -36,9 +36,9 @@ class Checkpoint:
         with self.load_errors():
             model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
             self.family = family_of(model_type, allowed_types)
-            self.config = transformers.AutoConfig.from_pretrained(folder)
+            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.text_config = self.config.get_text_config()
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            self.tokenizer = self._load_tokenizer()
             self.identity = self._identity(dtype)
             self.context_tokens: int = self.text_config.max_position_embeddings
         if model_type not in served_types():
@@ -64,9 +64,20 @@ class Checkpoint:
             message = f"cannot load {self.name!r}: {first_line(error)}"
             raise InvalidRequestError("model.unloadable", message) from None
 
+    def _load_tokenizer(self) -> Any:
+        try:
+            # Where mistral-common is installed, transformers would use that in place of this file.
+            return transformers.AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=False, mistral_format=False
+            )
+        except ValueError:
+            if (self.folder / "tokenizer.json").is_file():
+                raise
+            raise ValueError("it has no tokenizer.json, and its own code is never run") from None
+
     @cached_property
     def _processor(self) -> Any:
-        return transformers.AutoProcessor.from_pretrained(self.folder)
+        return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
     def _position_scheme(self) -> str:

@@ -147,11 +147,11 @@ FAMILIES: dict[str, Family] = {
         vision_weights=r"(?:model\.visual\.)?"
         r"((?:blocks|merger|patch_embed|pos_embed|deepstack_merger_list)\..*)",
     ),
-    "qwen2_5_vl": replace(_QWEN2, needs_duration=True, vllm=True),
-    "qwen2_vl": replace(_QWEN2, vllm=True),
+    "qwen2_5_vl": replace(_QWEN2, needs_duration=True),
+    "qwen2_vl": _QWEN2,
     **_each("qwen3_5 qwen3_5_moe", replace(_QWEN3, ignores_deepstack=True)),
-    **_each("qwen3_vl qwen3_vl_moe", replace(_QWEN3, vllm=True)),
-    "smolvlm": replace(_SMOLVLM, vllm=True),
+    **_each("qwen3_vl qwen3_vl_moe", _QWEN3),
+    "smolvlm": _SMOLVLM,
 }
 
 

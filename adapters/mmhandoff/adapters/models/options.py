@@ -81,7 +81,7 @@ def split(processor: Any, options: Options, modalities: Collection[str]) -> dict
         shared = takes[modality] if "image" in modalities else widened
         merged = {name: value for name, value in common.items() if name in shared}
         merged |= _vetted(scoped, widened)
-        chosen[modality] = _with_whole_size(merged, _size(resizers[modality]))
+        chosen[modality] = _with_whole_size(merged, size_of(resizers[modality]))
     return chosen
 
 
@@ -90,7 +90,7 @@ def require_no_growth(processor: Any, given: Options, modality: str) -> None:
     if given.get("do_resize") is False:
         raise _invalid("do_resize", "cannot be turned off for this model")
     resizer = _resizers(processor).get(modality)
-    if "size" in given and max(given["size"].values()) > (most := max(_size(resizer).values())):
+    if "size" in given and max(given["size"].values()) > (most := max(size_of(resizer).values())):
         raise _invalid("size", f"may be at most this model's own, which is {most}")
     if given.get("max_video_tokens", 0) > (most := getattr(resizer, "max_video_tokens", 0) or 0):
         raise _invalid("max_video_tokens", f"may be at most this model's own, which is {most}")
@@ -115,7 +115,7 @@ def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> O
         if "max_pixels" in own:  # or a small image would be enlarged past it
             least = (of_chat.get("size") or dict(resizer.size))["shortest_edge"]
             own.setdefault("min_pixels", min(least, own["max_pixels"]))
-        return _with_whole_size({**of_chat, **own}, _size(resizer))
+        return _with_whole_size({**of_chat, **own}, size_of(resizer))
     replaced = {*_COUNTS, "do_sample_frames"} if own.keys() & _COUNTS else set()
     return {name: value for name, value in of_chat.items() if name not in replaced} | own
 
@@ -152,7 +152,7 @@ def _resizers(processor: Any) -> dict[str, Any]:
     return {modality: resizer for modality, resizer in found.items() if resizer is not None}
 
 
-def _size(resizer: Any) -> dict[str, int]:
+def size_of(resizer: Any) -> dict[str, int]:
     return dict(getattr(resizer, "size", None) or {})
 
 
@@ -162,7 +162,7 @@ def _taken_by(resizer: Any) -> set[str]:
 
 def area_bounds(resizer: Any) -> set[str]:
     """`min_pixels` and `max_pixels`, if the two sides of its size are areas."""
-    has_both = _size(resizer).keys() >= set(_SIZE_SIDES.values())
+    has_both = size_of(resizer).keys() >= set(_SIZE_SIDES.values())
     return set(_SIZE_SIDES) if has_both else set()
 
 

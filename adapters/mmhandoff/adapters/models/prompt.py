@@ -25,6 +25,7 @@ from mmhandoff.core.model import PromptFormat
 
 Spliced = tuple[str, list[tuple[int, int]]]  # the text, and the characters of each item in it
 
+_SPACE_FIRST = '"prepend_scheme":"first"'
 _SLICE_CHARACTERS = 16_384
 _TOKENS_PER_CUT = 64  # far more than cutting a text adds to its count, which is a word's worth
 
@@ -45,7 +46,8 @@ class PromptWriter:
         tokenizer = processor.tokenizer
         # This first call also turns off any saved padding and truncation. No later one changes the
         # tokenizer, which would fail with "Already borrowed" while another thread was using it.
-        self._start: str = tokenizer.decode(tokenizer.encode(""))
+        self._start_ids: list[int] = tokenizer.encode("")
+        self._start: str = tokenizer.decode(self._start_ids)
         named = {each: _placeholder(processor, each) for each in MODALITIES}
         placeholders = {str(token): each for each, token in named.items() if token}
         self._placeholders, self._placed = placeholders, _any_of(list(placeholders))
@@ -66,9 +68,11 @@ class PromptWriter:
         reserved = [*controls, *placeholders]
         self._reserved, self._longest = _any_of(reserved), max(map(len, reserved))
         self._beginnings = {token[:stop] for token in reserved for stop in range(1, len(token))}
-        self._as_characters = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._as_characters.add_special_tokens(list(controls))
-        self._as_characters.encode_special_tokens = True
+        described = tokenizer.backend_tokenizer.to_str()
+        self._at_start = self._further_on = _as_characters(described, list(controls))
+        if _SPACE_FIRST in described:  # as Llama's puts before the text, but not after a control
+            never = described.replace(_SPACE_FIRST, _SPACE_FIRST.replace("first", "never"))
+            self._further_on = _as_characters(never, list(controls))
 
     def write(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Prompt:
         """Text far past `max_tokens` is refused. The caller must check that the whole fits."""
@@ -94,7 +98,12 @@ class PromptWriter:
         indices = np.flatnonzero(is_control.repeat(repeats))
         edges = np.append(0, repeats[is_control].cumsum())  # of each short control, in `indices`
         spans = (edges[np.searchsorted(starts, span)] for span in replaced)
-        return Prompt(short_ids.repeat(repeats), [indices[first:stop] for first, stop in spans])
+        # As the processor does, unless the template has already begun the prompt.
+        start = np.array([] if rendered.startswith(self._start) else self._start_ids, np.int64)
+        return Prompt(
+            np.append(start, short_ids.repeat(repeats)),
+            [indices[first:stop] + len(start) for first, stop in spans],
+        )
 
     def _with_one_pad_per_run(self, items: list[Expansion]) -> tuple[list[Expansion], list[int]]:
         """And each run's length. Repeating an id costs far less than tokenising it again."""
@@ -141,14 +150,12 @@ class PromptWriter:
         ]
         tools, arguments = self._guarded([inputs.tools, inputs.arguments], guard)
         try:
-            rendered = self._template.render(
+            return self._template.render(
                 messages, replace(inputs, tools=tools, arguments=arguments)
             )
         except InvalidRequestError as error:  # it may quote the text
             message = error.message.replace(guard, "")[:400]
             raise InvalidRequestError(error.rule, message, error.field) from None
-        # As the processor does, unless the template has already begun the prompt.
-        return rendered if rendered.startswith(self._start) else self._start + rendered
 
     def _guarded(self, value: Any, guard: str) -> Any:
         """Every string in a JSON value, keys included."""
@@ -217,13 +224,22 @@ class PromptWriter:
             if number % 2:
                 token_ids.append(tokenizer.convert_tokens_to_ids(piece))
             elif piece:
-                token_ids += self._typed_ids(piece.replace(guard, ""))
+                token_ids += self._typed_ids(piece.replace(guard, ""), is_first=not number)
         return token_ids
 
-    def _typed_ids(self, text: str) -> list[int]:
+    def _typed_ids(self, text: str, is_first: bool = False) -> list[int]:
+        tokenizer = self._at_start if is_first else self._further_on
         # As a batch, for which the GIL is released.
-        [encoding] = self._as_characters.encode_batch_fast([text], add_special_tokens=False)
+        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
+
+
+def _as_characters(described: str, controls: list[str]) -> Tokenizer:
+    """A copy of a tokenizer that knows no control token."""
+    tokenizer = Tokenizer.from_str(described)
+    tokenizer.add_special_tokens(controls)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
 
 
 def _placeholder(processor: Any, modality: str) -> Any:

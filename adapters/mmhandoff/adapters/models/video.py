@@ -125,6 +125,11 @@ def _chooser(options: Options, sampler: Any, family: Traits, limits: Limits) -> 
         raise InvalidRequestError("options.invalid", message)
     # A sampler makes a list of this length, whatever the length of the video.
     limits.enforce("frames", asked.get("num_frames", 0), "num_frames")
+    if wanted and not family.tower and _ignores(sampler, asked):
+        if bounds := _frame_bounds(asked):
+            message = f"{min(bounds)} cannot be given with fps or num_frames to this model"
+            raise InvalidRequestError("options.invalid", message)
+        sampler = _Evenly
     return lambda source: _choose(source, asked, sampler) if wanted else range(source.num_frames)
 
 
@@ -146,11 +151,34 @@ def _spread(count: int, fps: float, duration: float, asked: Options, sampler: An
     except (ValueError, ZeroDivisionError) as error:
         if "fps" in asked and "num_frames" in asked:
             raise InvalidRequestError("options.invalid", str(error)) from None
-        # Qwen2-VL's sampler fails when it rounds the count to none, or to more than there are.
-        most = asked.get("num_frames") or asked.get("max_frames")
-        most = most or getattr(sampler, "num_frames", None) or frames_per_group(sampler)
-        return range(min(count, most))
-    return [min(index, count - 1) for index in indices]
+        # A sampler fails when it rounds the count to none, or to more than there are.
+        group, rate = frames_per_group(sampler), asked.get("fps") or getattr(sampler, "fps", None)
+        most = group if rate and rate * duration < group else count
+        return range(min(count, asked.get("num_frames") or asked.get("max_frames") or most))
+    return [min(index, count - 1) for index in indices] or [0]
+
+
+def _ignores(sampler: Any, asked: Options) -> bool:
+    """Gemma 4's takes its own number whatever the rate, and GLM's its own rate."""
+
+    def picks(**given: Any) -> list[int]:
+        return list(_spread(80, 10, 8, given, sampler))
+
+    if asked.keys() >= {"fps", "num_frames"}:
+        return False
+    if "fps" in asked:
+        return picks(fps=0.5) == picks(fps=2)
+    return "num_frames" in asked and picks(num_frames=4) == picks(num_frames=8)
+
+
+class _Evenly:
+    """In place of a sampler that would ignore what is asked."""
+
+    @staticmethod
+    def sample_frames(facts: Any, fps: float = 0, num_frames: int = 0) -> Array:
+        total = facts.total_num_frames
+        count = min(total, num_frames or max(1, int(facts.duration * fps)))
+        return np.arange(count) * total // count
 
 
 def _frame_bounds(asked: Options) -> dict[str, int]:

@@ -20,6 +20,7 @@ from mmhandoff.adapters.transformers.sampler import Sampler
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
 from mmhandoff.core import features, shapes
 from mmhandoff.core.checked import CheckedHandoff
+from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
 from mmhandoff.core.window import Window
 from mmhandoff.transport.threads import finish_or_drop
@@ -33,6 +34,12 @@ class TransformersEngine:
 
     def __init__(self, backend: Backend) -> None:
         checkpoint = open_checkpoint(backend)
+        if "longrope" in str(getattr(checkpoint.text_config, "rope_parameters", "")):
+            raise InvalidRequestError(
+                "model.unsupported",
+                "transformers chooses longrope's frequencies by the length of each chunk, so the "
+                "built-in engine would answer a long prompt wrongly",
+            )
         model = load_half(backend, checkpoint, vision=False)
         self.model = checkpoint.identity
         self.context_tokens = checkpoint.context_tokens

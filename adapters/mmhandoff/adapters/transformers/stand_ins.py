@@ -57,6 +57,8 @@ class Recorder(Absent):
 
 def language_inputs(model: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
     """What a model whose language model is a `Recorder` gives that."""
+    if hasattr(model, "create_masks_for_generate"):  # Gemma's grow as the square of the length
+        inputs = {**inputs, "attention_mask": {}}  # which it takes for masks that are already made
     try:
         model(**inputs, use_cache=False)
     except _Reached as reached:

@@ -6,7 +6,7 @@ the model then hands its language model at those pads.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,7 @@ from mmhandoff.core.tensor import ROW_DTYPES, Array
 from mmhandoff.media import audio_seconds, decode_audio, decode_image
 
 _SPANS = "text_replacement_offsets"
+_MAX_ASPECT = 200  # as in Qwen's processor
 _LONG_SECONDS = 31
 _TAIL_SECONDS = 0.1  # a feature extractor may leave out less than this as an unfinished frame
 
@@ -80,6 +81,7 @@ class WholeItem:
     def _image(self, data: bytes | bytearray, given: Options) -> Any:
         image, own = Image.fromarray(decode_image(data, self._limits)), dict(given)
         options.require_no_growth(self._processor, given, "image")
+        self._bound_resizing("image", 1, image.size, given)
         count = 2 if own.pop(options.AMONG_OTHERS, False) else 1
         inputs = self._process("image", count, images=[[image] * count], **own)
         self._limits.enforce("image_pixels", _num_pixels(inputs) // count, "pixels after resizing")
@@ -93,8 +95,7 @@ class WholeItem:
         given = options.for_frames(resizer, given, len(clip.times))
         options.require_no_growth(self._processor, given, "video")
         frames, group = clip.frames, video.frames_per_group(resizer)
-        if self._checkpoint.has_grids:
-            frames = video.fill_first_group(frames, group)
+        self._bound_resizing("video", len(frames), frames.shape[1:3], given)
 
         def process(chosen: Array) -> Any:
             described = {"video_metadata": [video.metadata(clip)], **options.after_sampling(given)}
@@ -106,9 +107,27 @@ class WholeItem:
         if len(frames) > group and not options.area_bounds(resizer):
             pixels = _num_pixels(process(frames[:group])) * len(frames) // group
             self._limits.enforce("video_pixels", pixels, "pixels after resizing")
-        inputs = process(frames)
+        try:
+            inputs = process(frames)
+        except InvalidRequestError:
+            if len(frames) >= group:
+                raise
+            inputs = process(video.fill_first_group(frames, group))  # some take only whole groups
         self._limits.enforce("video_pixels", _num_pixels(inputs), "pixels after resizing")
         return inputs, clip.times
+
+    def _bound_resizing(
+        self, modality: str, count: int, sides: Sequence[int], own: Options
+    ) -> None:
+        """CLIP's processors enlarge the shorter side to their size before they crop the longer."""
+        size = own.get("size") or options.size_of(getattr(self._processor, f"{modality}_processor"))
+        if size.keys() != {"shortest_edge"}:
+            return
+        if (ratio := max(sides) / min(sides)) > _MAX_ASPECT:
+            message = f"one side is {ratio:.0f} times the other, and the most is {_MAX_ASPECT}"
+            raise InvalidRequestError("media.unprocessable", message)
+        pixels = int(count * ratio * size["shortest_edge"] ** 2)
+        self._limits.enforce(f"{modality}_pixels", pixels, "pixels after resizing")
 
     def _audio(self, data: bytes | bytearray) -> Any:
         """A feature extractor cuts long audio short without a word, so its end is put to a test."""
@@ -180,7 +199,16 @@ class WholeItem:
     def _run(self, inputs: Any, is_pad: torch.Tensor, num_rows: int) -> Array:
         model = self._model
         with watching(model.device):
-            given = language_inputs(model, inputs.to(model.device, dtype=model.dtype))
+            try:
+                given = language_inputs(model, inputs.to(model.device, dtype=model.dtype))
+            except (RuntimeError, IndexError) as error:
+                if num_rows > 1:
+                    raise
+                # Mistral's squeezes away the axis of rows.
+                message = (
+                    f"it is too small, since the model fails on one token: {first_line(error)}"
+                )
+                raise InvalidRequestError("media.unprocessable", message) from None
             embeddings, is_pad = given["inputs_embeds"][0], is_pad.to(model.device)
             if not embeddings[~is_pad].isnan().all():
                 message = "the model also puts rows at tokens that are not pads"
