@@ -45,9 +45,11 @@ class Reference:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         with _failures("load the model"):
-            self.processor = transformers.AutoProcessor.from_pretrained(folder)
+            self.processor = transformers.AutoProcessor.from_pretrained(
+                folder, trust_remote_code=False
+            )
             self.model = transformers.AutoModelForMultimodalLM.from_pretrained(
-                folder, dtype=getattr(torch, dtype), use_safetensors=True
+                folder, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
             )
             self.model.to(device).eval()
         self.model.generation_config = transformers.GenerationConfig()  # no beams, no banned tokens

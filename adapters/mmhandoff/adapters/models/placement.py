@@ -42,7 +42,8 @@ def item_hashes(checked: CheckedHandoff) -> list[bytes]:
         # From the token before it, so that an item has one name wherever it lies in a text.
         before = positions[..., span.offset - 1 : span.offset] if span.offset else -1
         own = positions[..., span.offset : span.stop + 1] - before
-        description = ["placed", handoff.model.facts(), handoff.cache_salt, item_key(item).hex()]
+        description: list[object] = ["placed", handoff.model.facts(), handoff.cache_salt]
+        description.append(item_key(item).hex())
         if item.modality in handoff.model.format.uncuttable:  # a token sees the rest of its run
             description.append([run.length for run in item.runs])
         found.append(digest(description, own.tobytes()))

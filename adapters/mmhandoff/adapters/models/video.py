@@ -178,7 +178,7 @@ class _Evenly:
     def sample_frames(facts: Any, fps: float = 0, num_frames: int = 0) -> Array:
         total = facts.total_num_frames
         count = min(total, num_frames or max(1, int(facts.duration * fps)))
-        return np.arange(count) * total // count
+        return np.arange(count) * int(total) // int(count)
 
 
 def _frame_bounds(asked: Options) -> dict[str, int]:

@@ -69,7 +69,7 @@ class LanguageModel:
             for placement in window.placements:
                 source = _borrow(rows[placement.item][placement.rows])
                 own[first : (first := first + len(source))].copy_(source)
-        return own.unflatten(1, (-1, self._identity.hidden_size)).swapaxes(0, 1)
+        return torch.unflatten(own, 1, (-1, self._identity.hidden_size)).swapaxes(0, 1)
 
     def prefill(self, cache: Cache, window: Window, inputs: Inputs) -> torch.Tensor:
         """The logits after the window's last prompt token."""
