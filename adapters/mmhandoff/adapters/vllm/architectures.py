@@ -45,9 +45,13 @@ PROVEN = (
 UNFIT = {
     "cohere2_vision": "vLLM scales its logits, and transformers does not",
     "cosmos3_edge": "vLLM loads only its publisher's folders, and it has not run from those",
-    "glm5_next": "it has not run, since vLLM has no sparse attention on a CPU",
-    "minimax_m3_vl": "it has not run, since vLLM's class needs GPU libraries",
     "gemma4_unified": "vLLM attends both ways only in its sliding layers, and transformers in all",
+    "glm5_next": "vLLM takes its media only through the Rust front end",
+    "inkling_mm_model": "vLLM lists its class among the text models, which are not extended",
+    **dict.fromkeys(
+        ("inkling2", "inkling2_loop", "minimax_m3_vl"),
+        "vLLM's class needs GPU libraries, so it has not been tested",
+    ),
 }
 
 
@@ -98,7 +102,7 @@ def refuse_misread_config(config: Any) -> None:
             f"pad_token_id is {text.pad_token_id}; transformers gives media that token's per-layer "
             "inputs, but vLLM gives it those of token 0"
         )
-    elif family.ignores_deepstack and getattr(config.vision_config, "deepstack_visual_indexes", 0):
+    elif family.ignores_deepstack and vars(config.vision_config).get("deepstack_visual_indexes"):
         problem = (
             "config.json lists deepstack_visual_indexes; transformers ignores them for this "
             "family, but vLLM would look for those rows"
