@@ -107,7 +107,7 @@ class PromptFormat(_message.Message):
     FRAME_LABEL_FIELD_NUMBER: _builtins.int
     UNCUTTABLE_FIELD_NUMBER: _builtins.int
     vocab_size: _builtins.int
-    """Every token id is below this."""
+    """Every token id is below this, unless it is a pad's."""
     image_pad_id: _builtins.int
     """The token that stands for one row of an image."""
     video_pad_id: _builtins.int

@@ -175,10 +175,10 @@ class _Evenly:
     """In place of a sampler that would ignore what is asked."""
 
     @staticmethod
-    def sample_frames(facts: Any, fps: float = 0, num_frames: int = 0) -> Array:
+    def sample_frames(facts: Any, fps: float = 0, num_frames: int = 0) -> list[int]:
         total = facts.total_num_frames
         count = min(total, num_frames or max(1, int(facts.duration * fps)))
-        return np.arange(count) * int(total) // int(count)
+        return [number * total // count for number in range(count)]
 
 
 def _frame_bounds(asked: Options) -> dict[str, int]:
