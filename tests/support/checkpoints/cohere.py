@@ -76,6 +76,7 @@ def cohere_compass(_):
             "num_position_embeddings": 64,
             "deepstack_visual_indexes": [0, 1],
         },
+        tie_word_embeddings=True,  # vLLM takes no other
         **{name: tokens.convert_tokens_to_ids(token) for name, token in names.items()},
     )
     sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 1 << 24}}

@@ -45,6 +45,14 @@ def qianfan_ocr(_):
         vision_config=TOWER | {"image_size": 32, "patch_size": 8},
         image_token_id=tokens.context_image_token_id,
         image_seq_length=4,
+        # Only vLLM reads the rest.
+        force_image_size=32,
+        select_layer=-1,
+        ps_version="v2",
+        min_dynamic_patch=1,
+        max_dynamic_patch=12,
+        dynamic_image_size=True,
+        use_thumbnail=True,
     )
     images = hf.GotOcr2ImageProcessor(size=TILE)
     return config, hf.QianfanOCRProcessor(images, tokens, 4, chatml(image="<image>\n"))

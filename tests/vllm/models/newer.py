@@ -60,7 +60,7 @@ class Models:
 
 
 def as_published(folder, model_type):
-    """vLLM reads these two only in their publishers' forms, which transformers does not write."""
+    """vLLM reads these only in their publishers' forms, which transformers does not write."""
     config = tiny_models.read_json(folder / "config.json")
     if model_type == "kimi_k25":
         config["architectures"] = ["KimiK25ForConditionalGeneration"]
@@ -78,6 +78,18 @@ def as_published(folder, model_type):
             shard.rename(folder / "transformer" / shard.name)
         index = folder / "model.safetensors.index.json"
         index.write_text(index.read_text().replace('"model-', '"transformer/model-'))
+    if model_type == "cosmos3_edge":
+        (folder / "transformer").mkdir()
+        shard = "transformer/model.safetensors"
+        names = load_file((folder / "model.safetensors").rename(folder / shard))
+        index = {"metadata": {}, "weight_map": dict.fromkeys(names, shard)}
+        tiny_models.write_json(folder / "model.safetensors.index.json", index)
+    if model_type == "qianfan_ocr":
+        weights = {
+            name.replace("language_model.model.encoder.", "language_model.model."): weight.clone()
+            for name, weight in load_file(folder / "model.safetensors").items()
+        }
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tiny_models.write_json(folder / "config.json", config)
 
 

@@ -15,6 +15,12 @@ from mmhandoff.adapters.vllm.architectures import UNFIT, refuse_misread_config
 from tests.support.refusals import refused
 
 WELCOME, UNSAID = Family(vllm=True), Family()
+AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [24, 20, 20]}
+BY_LAYER = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {"sliding_attention": AXES, "full_attention": None},
+}
 
 
 @pytest.fixture
@@ -40,7 +46,8 @@ def test_the_class_is_the_first_in_the_config_that_vllm_has(architecture):
         ("vipllava", "VipLlavaForConditionalGeneration", "no multimodal model of its own"),
         ("aria", "AriaForConditionalGeneration", "no multimodal model of its own"),
         ("llava", "LlamaForCausalLM", "no multimodal model of its own"),
-        ("step3p7", "Step3p7ForConditionalGeneration", "not been shown to give right answers"),
+        ("step3p7", "Step3p7ForConditionalGeneration", "head count differs by layer"),
+        ("inkling_mm_model", "InklingForConditionalGeneration", "GPU kernels"),
         ("mllama", "MllamaForConditionalGeneration", "cross-attention"),
         ("unlisted", "LlavaForConditionalGeneration", "not been shown to give right answers"),
         ("cohere2_vision", "Cohere2VisionForConditionalGeneration", UNFIT["cohere2_vision"]),
@@ -66,6 +73,7 @@ def test_an_outside_family_is_served_only_if_it_says_so(architecture):
 @pytest.mark.parametrize(
     ("model_type", "given", "field"),
     [
+        ("cohere_compass", {"text_config": BY_LAYER}, "mrope_interleaved"),
         ("glm4v", {}, "attention_bias"),
         ("kimi_k25", {}, "scoring_func"),
         ("gemma4", {"text_config": {"pad_token_id": 3}}, "pad_token_id"),

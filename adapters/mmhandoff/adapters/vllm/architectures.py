@@ -12,6 +12,8 @@ from mmhandoff.core.errors import InvalidRequestError
 
 # tests/vllm/models/test_types.py holds each of these to transformers.
 PROVEN = (
+    "cohere_compass",
+    "cosmos3_edge",
     "cosmos3_omni",
     "exaone4_5",
     "gemma3",
@@ -32,6 +34,7 @@ PROVEN = (
     "mistral3",
     "muse_glimmer",
     "paddleocr_vl",
+    "qianfan_ocr",
     "qwen2_5_vl",
     "qwen2_audio",
     "qwen2_vl",
@@ -44,10 +47,16 @@ PROVEN = (
 # Why a type for which vLLM has a class is not among those, where more can be said than that.
 UNFIT = {
     "cohere2_vision": "vLLM scales its logits, and transformers does not",
-    "cosmos3_edge": "vLLM loads only its publisher's folders, and it has not run from those",
     "gemma4_unified": "vLLM attends both ways only in its sliding layers, and transformers in all",
     "glm5_next": "vLLM takes its media only through the Rust front end",
-    "inkling_mm_model": "vLLM lists its class among the text models, which are not extended",
+    "step3p7": (
+        "vLLM does not start on transformers' config class, whose head count differs by layer "
+        "and whose tower lacks fields that vLLM reads"
+    ),
+    **dict.fromkeys(
+        ("inkling_mm_model", "muse_spark", "qwen4_exp"),
+        "vLLM's class is built on Triton and other GPU kernels, so it has not been tested",
+    ),
     **dict.fromkeys(
         ("inkling2", "inkling2_loop", "minimax_m3_vl"),
         "vLLM's class needs GPU libraries, so it has not been tested",
@@ -82,7 +91,10 @@ def refuse_misread_config(config: Any) -> None:
     """Of a served type. vLLM would load such a checkpoint, but compute another model."""
     text, family = config.get_text_config(), family_of(config.model_type)
     rope = getattr(text, "rope_parameters", None) or {}
-    if family.interleaves_mrope and not rope.get("mrope_interleaved"):
+    interleaved = [rope] if family.interleaves_mrope else []
+    if config.model_type == "cohere_compass":  # it has a set for each kind of layer, or None
+        interleaved = [each for each in rope.values() if isinstance(each, Mapping)]
+    if not all(each.get("mrope_interleaved") for each in interleaved):
         problem = (
             'the rope parameters in config.json lack "mrope_interleaved": true; transformers '
             "assumes it for this family, but vLLM would rotate by other axes"

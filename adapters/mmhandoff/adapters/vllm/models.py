@@ -32,7 +32,8 @@ class _GivenRows(_Stock):  # type: ignore[misc]
         config = vllm_config.model_config
         width, vision = config.get_hidden_size(), getattr(config.hf_config, "vision_config", None)
         levels = len(getattr(vision, "deepstack_visual_indexes", None) or ())
-        if levels and not getattr(self, "use_deepstack", True):
+        is_unallocated = any(each.is_meta for each in getattr(self, "deepstack_input_embeds", ()))
+        if levels and (is_unallocated or not getattr(self, "use_deepstack", True)):
             self._restore_deepstack(levels, vllm_config.scheduler_config.max_num_batched_tokens)
         if not config.multimodal_config.skip_mm_profiling:
             budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
@@ -41,7 +42,7 @@ class _GivenRows(_Stock):  # type: ignore[misc]
                 self._room_for_rows = torch.empty(budget.encoder_cache_size, width * (1 + levels))
 
     def _restore_deepstack(self, levels: int, num_tokens: int) -> None:
-        """The stock constructor turns it off along with the tower."""
+        """The stock constructor turns it off, or leaves out its buffers, along with the tower."""
         self.use_deepstack, self.deepstack_num_level = True, levels
         self.multiscale_dim = self.visual_dim * levels
         shape = num_tokens, self.config.text_config.hidden_size
