@@ -58,15 +58,16 @@ def test_another_type_is_refused_with_the_reason(architecture, model_type, name,
         architecture(model_type, name)
 
 
-def test_an_outside_family_is_served_only_if_it_says_so(architecture):
-    def registered(family):
-        entries = EntryPoints([EntryPoint("outside", f"{__name__}:{family}", "mmhandoff.families")])
-        return patch("mmhandoff.adapters.models.families.entry_points", entries.select)
+def registered(model_type, family):
+    entries = EntryPoints([EntryPoint(model_type, f"{__name__}:{family}", "mmhandoff.families")])
+    return patch("mmhandoff.adapters.models.families.entry_points", entries.select)
 
+
+def test_an_outside_family_is_served_only_if_it_says_so(architecture):
     name = "LlavaForConditionalGeneration"
-    with registered("WELCOME"):
+    with registered("outside", "WELCOME"):
         assert architecture("outside", name) == f"Handoff{name}"
-    with registered("UNSAID"), refused("model.unsupported", "not been shown"):
+    with registered("outside", "UNSAID"), refused("model.unsupported", "not been shown"):
         architecture("outside", name)
 
 

@@ -1,6 +1,7 @@
 """Every model type that is served on vLLM, against unmodified transformers."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 
@@ -10,8 +11,10 @@ from tests.models.test_parity import items, others
 from tests.models.test_shared_path import pruned_by_hand
 from tests.support.chats import ask, video
 from tests.support.oracle import TOLERANCE, Oracle
+from tests.support.refusals import refused
 from tests.support.services import ROOT
 from tests.vllm.bench import BOTH_WAYS, Bench
+from tests.vllm.models.test_refusals import registered
 
 EVERY_BLOCK = {"prefix_cache_retention_interval": None}  # of sliding windows and recurrent states
 SETTINGS = {"gemma3": BOTH_WAYS, "gemma4": BOTH_WAYS, "kimi_k25": {"block_size": 16}}
@@ -93,6 +96,21 @@ def test_a_video_may_be_pruned_under_plain_positions(models, files, tmp_path):
                 bench.forget()
                 run = bench.run(bench.render(handoff), cut=item.runs[0].offset + 1)
             assert run.logprobs[0] == pytest.approx(float(logprobs.max()), abs=TOLERANCE)
+
+
+def test_a_family_from_another_package_runs_on_an_engine(models, files, tmp_path):
+    """LLaVA is taken off both lists here, so that only its entry point can have it served."""
+    model = models.open(tmp_path, "llava", [request := chat(*items(files, "image"))])
+    with patch.dict(FAMILIES), patch("mmhandoff.adapters.vllm.architectures.PROVEN", ()):
+        del FAMILIES["llava"]
+        with refused("model.unsupported", "llava"):
+            Bench(model)
+        with (
+            registered("llava", "WELCOME"),
+            Bench(model) as bench,
+            model.client.encode(request) as handoff,
+        ):
+            assert bench.run(bench.render(handoff)).differences(model.answers[0]) == []
 
 
 def test_the_docs_list_the_types_that_are_tested():
