@@ -106,6 +106,38 @@ def test_a_run_that_might_never_fit_in_a_step_is_refused(gemma, given):
         render(gemma.handoff, describe(config), greedy())
 
 
+def test_a_run_needs_room_for_the_token_that_a_drafter_reads_ahead(bench, gemma):
+    """vLLM then stops one token before a run, so a step of just its length never takes it."""
+    bench.forget()
+    with patch.object(bench.scheduler, "num_prefill_lookahead", 1):
+        assert run_in_steps(bench, gemma.handoff, 17).differences(gemma.answers[0]) == []
+        bench.forget()
+        name = bench.add(bench.render(gemma.handoff))
+        bench.compute(64)
+        bench.scheduler.max_num_scheduled_tokens = 16
+        for _ in range(20):
+            bench.engine.step()
+        [stuck] = bench.scheduler.running
+        assert stuck.num_computed_tokens == gemma.handoff.items[0].runs[0].offset - 1
+        bench.engine.abort_request([name])
+
+    config = config_of(gemma.folder, **BOTH_WAYS)
+    config.scheduler_config.max_num_scheduled_tokens = 16
+    with reading_ahead(config, 1), refused("limit.item_rows", "needs 16 tokens", "only 15"):
+        render(gemma.handoff, describe(config), greedy())
+
+
+def test_a_drafter_that_reads_further_ahead_is_refused(gemma):
+    config = config_of(gemma.folder, **BOTH_WAYS)
+    with reading_ahead(config, 2), refused("setting.invalid", "both ways", "several tokens ahead"):
+        describe(config)
+
+
+def reading_ahead(config, num_tokens):
+    """A real drafter needs weights of its own, and vLLM's GPU model runner."""
+    return patch.object(type(config), "num_prefill_lookahead_tokens", num_tokens)
+
+
 def test_a_run_that_is_longer_than_the_sliding_window_is_refused(bench, gemma):
     assert bench.target.sliding_window == 24
     with refused("limit.item_rows", "a run of 16 rows", "window of 15"):

@@ -6,6 +6,7 @@ A request that is not a handoff runs as it always did.
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,7 @@ from vllm.model_executor.models.interfaces import supports_mrope
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 
-from mmhandoff.adapters.vllm.plugin import POSITIONS, PREFIX, ROWS, extensible
+from mmhandoff.adapters.vllm.plugin import MISTRAL_WEIGHTS, POSITIONS, PREFIX, ROWS, extensible
 
 if TYPE_CHECKING:
     _Stock = Any
@@ -27,9 +28,11 @@ class _GivenRows(_Stock):  # type: ignore[misc]
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._room_for_rows: torch.Tensor | None = None
+        config = vllm_config.model_config
+        if any(Path(config.model).glob(MISTRAL_WEIGHTS)):  # vLLM loads the first pattern it finds
+            self.allow_patterns_overrides = ["model.safetensors", "model-*.safetensors"]
         if not get_pp_group().is_first_rank:  # no other stage sees rows
             return
-        config = vllm_config.model_config
         width, vision = config.get_hidden_size(), getattr(config.hf_config, "vision_config", None)
         levels = len(getattr(vision, "deepstack_visual_indexes", None) or ())
         is_unallocated = any(each.is_meta for each in getattr(self, "deepstack_input_embeds", ()))

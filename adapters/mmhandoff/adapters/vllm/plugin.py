@@ -19,6 +19,8 @@ POSITIONS = "mmhandoff_positions"  # [3, prompt tokens + 1]; the last is the fir
 ORDER = "mmhandoff_order"
 
 TOKENIZER_MODE = "mmhandoff"  # vLLM chooses a renderer by this
+# With these files in a folder, vLLM prefers Mistral's own formats, which the encoder never reads.
+MISTRAL_WEIGHTS = "consolidated*.safetensors"
 
 PREFIX = "Handoff"  # before vLLM's own name for an architecture
 # The model types that are served under these names whatever architectures their configs give.
@@ -45,7 +47,7 @@ def register() -> None:
         name = PREFIX + stock
         ModelRegistry.register_model(name, f"{__package__}.models:{name}")
         MODELS_CONFIG_MAP[name] = _config_hooks(stock)
-    TokenizerRegistry.register(TOKENIZER_MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
+    TokenizerRegistry.register(TOKENIZER_MODE, f"{__package__}.tokenizer", "HandoffTokenizer")
     RENDERER_REGISTRY.register(TOKENIZER_MODE, f"{__package__}.renderer", "HandoffRenderer")
 
 

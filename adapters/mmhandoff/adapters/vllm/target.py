@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from mmhandoff.adapters.models.families import family_of
 from mmhandoff.adapters.vllm import whole_runs
 from mmhandoff.adapters.vllm.architectures import architecture_of, refuse_misread_config
-from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, PREFIX
+from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, MISTRAL_WEIGHTS, PREFIX
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 from mmhandoff.transport.intake import IntakeSettings
@@ -68,6 +68,8 @@ def engine_args(
         connector = ECTransferConfig(**connector)
     if given.get("language_model_only"):
         given["enable_mm_embeds"] = True  # or vLLM would have no encoder cache to hold rows
+    if any(folder.glob(MISTRAL_WEIGHTS)):
+        given = {"config_format": "hf", "tokenizer_mode": "hf", **given}
     return {
         "model": str(folder),
         "hf_overrides": overrides,
@@ -134,7 +136,7 @@ def describe(vllm_config: Any) -> Target:
         tokenizer=checkpoint.tokenizer.backend_tokenizer,
         context_tokens=config.max_model_len,
         max_item_rows=budget.get_encoder_budget(),
-        max_input_tokens=_most_at_once(vllm_config.scheduler_config),
+        max_input_tokens=_most_at_once(vllm_config),
         sliding_window=config.get_sliding_window(),
         has_connector=bool(transfer) and transfer.ec_connector_module_path == CONNECTOR_MODULE,
         has_worker_extension=vllm_config.parallel_config.worker_extension_cls == WORKER_EXTENSION,
@@ -146,11 +148,15 @@ def _architecture_in(folder: Path) -> str:
     return architecture_of(json.loads((folder / "config.json").read_bytes()))
 
 
-def _most_at_once(scheduler: Any) -> int | None:
+def _most_at_once(vllm_config: Any) -> int | None:
+    scheduler, drafter = vllm_config.scheduler_config, vllm_config.speculative_config
     if not scheduler.disable_chunked_mm_input:
         return None
-    step: int = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
-    return min(step, scheduler.long_prefill_token_threshold or step)
+    kept = drafter.max_num_new_slots_for_drafting if drafter else 0
+    caps = scheduler.max_num_scheduled_tokens, scheduler.long_prefill_token_threshold
+    step = min([scheduler.max_num_batched_tokens - kept, *filter(None, caps)])
+    # The step before an input ends early by what a drafter reads ahead, and the next has both.
+    return int(step - vllm_config.num_prefill_lookahead_tokens)
 
 
 def _refuse_unfit(config: Any, has_plugin: bool) -> None:
