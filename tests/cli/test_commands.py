@@ -104,7 +104,7 @@ def closed_port():
         ("run --requests missing.jsonl", "cannot read 'missing.jsonl': No such file"),
         ("run --model ./no/such/folder x", "neither a folder nor a hub name"),
         ("run --model nobody/nothing x", "'nobody/nothing' is not a folder"),
-        ("run --model {folder} x", "'llava' is not supported; these are: qwen2_vl"),
+        ("run --model {folder} x", "'mllama' cannot be served: it reads media by cross-att"),
         (
             "run --encoder {closed} --prefill {closed} x",
             "the encoder at {closed} cannot be reached",
@@ -116,7 +116,7 @@ def closed_port():
     ],
 )
 def test_what_is_missing_gives_one_clear_line(command, phrase, tmp_path, taken_port, closed_port):
-    (tmp_path / "config.json").write_text('{"model_type": "llava"}')
+    (tmp_path / "config.json").write_text('{"model_type": "mllama"}')
     names = {"folder": tmp_path, "taken": taken_port, "closed": closed_port}
     done = mmhandoff(*command.format(**names).split(), HF_HUB_OFFLINE="1")
     [line] = [each for each in done.stderr.splitlines() if not each.startswith("Loading")]

@@ -10,6 +10,7 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 from mmhandoff.adapters import trtllm
+from mmhandoff.adapters.models import checkpoint
 from mmhandoff.adapters.models.families import FAMILIES
 from mmhandoff.adapters.trtllm import inputs, models
 from mmhandoff.adapters.trtllm.models import NO_TOWER, SPLITS
@@ -208,8 +209,9 @@ def test_a_split_type_with_runs_that_cannot_be_cut_is_refused(trt, built, monkey
 def test_a_type_that_the_engines_transformers_lacks_is_refused(trt, built, monkeypatch, tmp_path):
     shutil.copytree(built("cosmos3_edge").folder, tmp_path, dirs_exist_ok=True)
     # With no model class, as when the engine registers only a config, and then with neither.
-    for mapping in ("MODEL_MAPPING", "CONFIG_MAPPING"):
-        monkeypatch.setattr(models.transformers, mapping, {})
+    # transformers replaces its own module as it loads, so each reader may hold another.
+    for reader, mapping in ((checkpoint, "MODEL_MAPPING"), (models, "CONFIG_MAPPING")):
+        monkeypatch.setattr(reader.transformers, mapping, {})
         with refused("model.unsupported", "has no model of type 'cosmos3_edge'"):
             trt.prefill_back_end({"folder": tmp_path})
 
