@@ -20,7 +20,7 @@ def _placeholder(kind):
     return "<|{0}_START|><|{0}_PLACEHOLDER|><|{0}_END|>".format(kind.upper())
 
 
-@recipe("ernie4_5_vl_moe", takes=("image", "video"))
+@recipe("ernie4_5_vl_moe")
 def ernie4_5_vl_moe(model_type):
     named = _named("image") | _named("video")
     tokens = tokenizer(["<|im_start|>"], **named)

@@ -53,7 +53,7 @@ def cohere2_vision(_):
     return config, hf.Cohere2VisionProcessor(images, tokens, chatml("<|IMG_PATCH|>"))
 
 
-@recipe("cohere_compass", takes=("image", "video"))
+@recipe("cohere_compass")
 def cohere_compass(_):
     names = {
         "image_token_id": "<|IMAGE_PAD|>",

@@ -87,7 +87,7 @@ def gemma4_config(tokens, **text):
     }
 
 
-@recipe("gemma4", takes=("image", "video", "audio"), real_template=True)
+@recipe("gemma4", real_template=True)
 def gemma4(_):
     """With both the small releases' per-layer inputs and the large ones' attention."""
     tokens = gemma4_tokenizer()
@@ -118,7 +118,7 @@ def gemma4(_):
     )
 
 
-@recipe("gemma4_unified", takes=("image", "video", "audio"), real_template=True)
+@recipe("gemma4_unified", real_template=True)
 def gemma4_unified(_):
     tokens = gemma4_tokenizer()
     patches = {"patch_size": 4, "pooling_kernel_size": 3}

@@ -38,7 +38,7 @@ def _ids(tokens):
     return {f"{name}_token_id": tokens.convert_tokens_to_ids(t) for name, t in _MARKERS.items()}
 
 
-@recipe("glm4v", "glm4v_moe", "glm46v", "glmga", "glm_ocr", takes=("image", "video"))
+@recipe("glm4v", "glm4v_moe", "glm46v", "glmga", "glm_ocr")
 def glm4(model_type):
     tokens = tokenizer(["<|im_start|>", *_MARKERS.values()])
     text = text_config(tokens, rope_parameters=dict(_ROPE))
@@ -59,7 +59,7 @@ def glm4(model_type):
     return config, processor(images, tokens, videos, _TEMPLATE)
 
 
-@recipe("glm5_next", takes=("image", "video"), real_template=True)
+@recipe("glm5_next", real_template=True)
 def glm5_next(model_type):
     roles = [f"<|{role}|>" for role in ("system", "user", "assistant", "observation")]
     tokens = tokenizer(

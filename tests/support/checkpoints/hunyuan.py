@@ -30,7 +30,7 @@ def hunyuan_vl(model_type):
     return config, hf.HunYuanVLProcessor(images, tokens, chatml(_START + _IMAGE + _END))
 
 
-@recipe("hy_v4_vl", takes=("image", "video"))
+@recipe("hy_v4_vl")
 def hy_v4_vl(model_type):
     tokens = tokenizer(["<|im_start|>", _START, _END], image_token=_IMAGE, video_token=_VIDEO)
     text = text_config(tokens, index_head_dim=16, index_n_heads=2, **LATENT_ATTENTION | EXPERTS)

@@ -35,7 +35,7 @@ def inkling_text(tokens, **own):
     return shrunk | own
 
 
-@recipe("inkling_mm_model", takes=("image", "audio"), real_template=True)
+@recipe("inkling_mm_model", real_template=True)
 def inkling(_):
     tokens = inkling_tokenizer()
     processor = hf.InklingProcessor(

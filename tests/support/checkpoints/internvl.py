@@ -18,7 +18,7 @@ def internvl_tokenizer():
     )
 
 
-@recipe("internvl", takes=("image", "video"))
+@recipe("internvl")
 def internvl(_):
     tokens = internvl_tokenizer()
     config = hf.InternVLConfig(

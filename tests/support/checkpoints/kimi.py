@@ -36,7 +36,7 @@ _FOR_VLLM = {
 }
 
 
-@recipe("kimi_k25", takes=("image", "video"))
+@recipe("kimi_k25")
 def kimi_k25(model_type):
     start, content, end, pad = (f"<|media_{name}|>" for name in ("begin", "content", "end", "pad"))
     video = "<|kimi_k25_video_placeholder|>"

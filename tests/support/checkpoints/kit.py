@@ -24,18 +24,17 @@ LOW_THETA = 100  # so that a wrong position turns the keys noticeably
 @dataclass(frozen=True)
 class Recipe:
     parts: Callable  # gives the config and the processor
-    takes: tuple[str, ...]  # modalities
     has_real_template: bool
 
 
 RECIPES = {}  # by model type
 
 
-def recipe(*model_types, takes=("image",), real_template=False):
+def recipe(*model_types, real_template=False):
     """The function is given the model type."""
 
     def register(parts):
-        RECIPES.update(dict.fromkeys(model_types, Recipe(parts, takes, real_template)))
+        RECIPES.update(dict.fromkeys(model_types, Recipe(parts, real_template)))
         return parts
 
     return register

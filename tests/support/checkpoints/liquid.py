@@ -37,7 +37,7 @@ def lfm2_vl(_):
     return config, hf.Lfm2VlProcessor(images, tokens, real_template("lfm2_2_5_vl"))
 
 
-@recipe("lfm3_vl", takes=("image", "video"))
+@recipe("lfm3_vl")
 def lfm3_vl(_):
     names = {
         "image_token": "<|image_pad|>",

@@ -66,7 +66,7 @@ def llava_next(model_type):
     )
 
 
-@recipe("llava_onevision", takes=("image", "video"))
+@recipe("llava_onevision")
 def llava_onevision(model_type):
     tokens = tokenizer(["<|im_start|>"], image_token="<image>", video_token="<video>")
     pinpoints = _pinpoints([(rows, columns) for rows in (1, 2, 3) for columns in (1, 2, 3)])
@@ -90,7 +90,7 @@ def llava_onevision(model_type):
     )
 
 
-@recipe("llava_next_video", takes=("image", "video"))
+@recipe("llava_next_video")
 def llava_next_video(model_type):
     tokens = _llama_tokens("<|im_start|>", "<|im_end|>", video_token="<video>")
     config = _clip_config(
@@ -105,7 +105,7 @@ def llava_next_video(model_type):
     )
 
 
-@recipe("video_llava", takes=("image", "video"))
+@recipe("video_llava")
 def video_llava(model_type):
     tokens = _llama_tokens("<|im_start|>", "<|im_end|>", video_token="<video>")
     config = _clip_config(model_type, tokens, video_token_index=tokens.video_token_id)

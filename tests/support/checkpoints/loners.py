@@ -74,7 +74,7 @@ def step3p7(model_type):
     return config, hf.Step3p7Processor(images, tokens, chatml("<im_patch>"))
 
 
-@recipe("dots3_note", takes=("image", "video", "audio"))
+@recipe("dots3_note")
 def dots3_note(model_type):
     image = "<|img|>", "<|imgpad|>", "<|endofimg|>"
     audio = "<|audio_comp_start|>", "<|audio_comp_pad|>", "<|audio_comp_end|>"

@@ -57,7 +57,7 @@ def muse_config(tokens, **text):
     }
 
 
-@recipe("muse_glimmer", takes=("image", "video"), real_template=True)
+@recipe("muse_glimmer", real_template=True)
 def muse_glimmer(_):
     tokens = muse_tokenizer()
     return hf.MuseGlimmerConfig(**muse_config(tokens)), hf.MuseGlimmerProcessor(
@@ -68,7 +68,7 @@ def muse_glimmer(_):
     )
 
 
-@recipe("muse_spark", takes=("image", "video", "audio"), real_template=True)
+@recipe("muse_spark", real_template=True)
 def muse_spark(_):
     tokens = muse_tokenizer()
     stages = {"hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4}

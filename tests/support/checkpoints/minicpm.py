@@ -9,7 +9,7 @@ from tests.support.checkpoints.qwen import hybrid
 _STEMS = {"minicpmv4_6": "MiniCPMV4_6", "minicpmv4_7": "MiniCPMV4_7", "minicpm_ocr": "MiniCPMOcr"}
 
 
-@recipe(*_STEMS, takes=("image", "video"))
+@recipe(*_STEMS)
 def minicpm(model_type):
     named = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     for name in ("image", "slice", "image_id"):

@@ -43,7 +43,7 @@ def crops():
     return hf.Molmo2ImageProcessor(max_crops=4, overlap_margins=[2, 2], **CROP)
 
 
-@recipe("molmo2", takes=("image", "video"))
+@recipe("molmo2")
 def molmo2(_):
     """The tokens of media are in a second table of embeddings, and have no logits.
 
@@ -58,7 +58,7 @@ def molmo2(_):
     return config, hf.Molmo2Processor(crops(), videos, tokens, TEMPLATE)
 
 
-@recipe("molmo3", takes=("image", "video"))
+@recipe("molmo3")
 def molmo3(_):
     tokens = tokenizer(["<|im_start|>"], **NAMES, **POINTING)
     config = hf.Molmo3Config(

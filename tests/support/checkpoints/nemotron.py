@@ -6,7 +6,7 @@ from tests.support.checkpoints.gemma import TOWER
 from tests.support.checkpoints.kit import chatml, recipe, text_config, tokenizer
 
 
-@recipe("nemotron_h_omni", takes=("image", "video", "audio"))
+@recipe("nemotron_h_omni")
 def nemotron_h_omni(_):
     """A video's rows go to the image's token."""
     special = ["<|im_start|>", "<image>", "<img>", "</img>"]

@@ -23,7 +23,7 @@ def ovis2(model_type):
     return config, hf.Ovis2Processor(images, tokens, chatml("<image>\n"), image_seq_length=4)
 
 
-@recipe("ovis2_5", takes=("image", "video"))
+@recipe("ovis2_5")
 def ovis2_5(model_type):
     named = {}
     for kind in ("image", "video"):

@@ -76,7 +76,7 @@ def _qwen3_processor(tokens, template):
     )
 
 
-@recipe("qwen3_5_moe", takes=("image", "video"), real_template=True)
+@recipe("qwen3_5_moe", real_template=True)
 def qwen3_5_moe(model_type):
     tokens = tokenizer(CONTROLS, _TAGS)
     config = hf.Qwen3_5MoeConfig(
@@ -85,7 +85,7 @@ def qwen3_5_moe(model_type):
     return config, _qwen3_processor(tokens, real_template("qwen3_5_think"))
 
 
-@recipe("qwen4", "qwen4_moe", "qwen4_exp", takes=("image", "video"))
+@recipe("qwen4", "qwen4_moe", "qwen4_exp")
 def qwen4(model_type):
     """No package has its own template, so it borrows that of Qwen3.6."""
     tokens = tokenizer(CONTROLS, _TAGS)
@@ -111,7 +111,7 @@ def qwen4(model_type):
     return config, _qwen3_processor(tokens, real_template("qwen3_6"))
 
 
-@recipe("cosmos3_edge", takes=("image", "video"))
+@recipe("cosmos3_edge")
 def cosmos3_edge(model_type):
     """Its processor asks for neither token types nor metadata, so the checkpoint has to."""
     tokens = tokenizer(CONTROLS)
@@ -138,7 +138,7 @@ def _qwen2_processor(kind, tokens, template, **pixels):
     )
 
 
-@recipe("llava_onevision1_5", takes=("image", "video"))
+@recipe("llava_onevision1_5")
 def llava_onevision1_5(model_type):
     tokens = tokenizer(CONTROLS)
     config = hf.LlavaOnevision15Config(
@@ -148,7 +148,7 @@ def llava_onevision1_5(model_type):
     return config, _qwen2_processor(hf.Exaone4_5_Processor, tokens, template, temporal_patch_size=1)
 
 
-@recipe("exaone4_5", takes=("image", "video"))
+@recipe("exaone4_5")
 def exaone4_5(model_type):
     pads = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     tokens = tokenizer(["<|im_start|>", "<vision>", "</vision>"], **pads)
@@ -163,7 +163,7 @@ def exaone4_5(model_type):
     return config, _qwen2_processor(hf.Exaone4_5_Processor, tokens, template)
 
 
-@recipe("hyperclovax_vision_v2", takes=("image", "video"))
+@recipe("hyperclovax_vision_v2")
 def hyperclovax_vision_v2(model_type):
     markers = [
         f"<|{name}_{end}|>" for name in ("im", "mime", "image", "video") for end in ("start", "end")
@@ -184,7 +184,7 @@ def hyperclovax_vision_v2(model_type):
     return config, _qwen2_processor(hf.HyperCLOVAXVisionV2Processor, tokens, template)
 
 
-@recipe("video_llama_3", takes=("image", "video"))
+@recipe("video_llama_3")
 def video_llama_3(model_type):
     tokens = tokenizer(CONTROLS)
     config = hf.VideoLlama3Config(
@@ -201,7 +201,7 @@ def video_llama_3(model_type):
     )
 
 
-@recipe("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker", takes=("image", "video", "audio"))
+@recipe("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")
 def omni_thinker(model_type):
     is_qwen3 = model_type.startswith("qwen3")
     pad, ends = ("<|{}_pad|>", ("start", "end")) if is_qwen3 else ("<|{}|>", ("bos", "eos"))

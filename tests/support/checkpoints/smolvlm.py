@@ -7,7 +7,7 @@ from tests.support.checkpoints.kit import LOW_THETA, recipe, text_config, tokeni
 from tests.support.tiny_models import real_template
 
 
-@recipe("smolvlm", takes=("image", "video"), real_template=True)
+@recipe("smolvlm", real_template=True)
 def smolvlm(_):
     tokens = tokenizer([*MARKERS, *CELLS, "<global-img>"], bos="<|im_start|>")
     config = hf.SmolVLMConfig(

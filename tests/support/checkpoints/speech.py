@@ -5,7 +5,7 @@ import transformers as hf
 from tests.support.checkpoints.kit import LOW_THETA, recipe, text_config, tokenizer
 
 
-@recipe("qwen2_audio", takes=("audio",), real_template=True)
+@recipe("qwen2_audio", real_template=True)
 def qwen2_audio(_):
     tokens = tokenizer(["<|im_start|>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"])
     tower = {"d_model": 32, "encoder_ffn_dim": 48, "encoder_attention_heads": 2}
