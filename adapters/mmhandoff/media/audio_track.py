@@ -25,7 +25,7 @@ from mmhandoff.media.audio_headers import (
 )
 from mmhandoff.media.buffer import BufferFile
 from mmhandoff.media.image import image_format
-from mmhandoff.media.track import memory_errors
+from mmhandoff.media.track import decoding_errors
 
 if TYPE_CHECKING:
     AudioPacket = av.Packet[AudioStream]
@@ -145,13 +145,8 @@ def open_audio(data: bytes | bytearray) -> Iterator[AudioTrack]:
         raise InvalidRequestError("media.undecodable", f"the file is an image ({kind}), not audio")
     wav = wav_length(file := without_tags(data))
     options = _CLOSED_OFF | ({"ignore_length": "1"} if wav and wav.is_misstated else {})
-    try:
-        with memory_errors("audio"), _open_container(file, options) as container:
-            yield AudioTrack(container, file, wav.seconds if wav else None)
-    except av.FFmpegError as error:
-        raise InvalidRequestError(
-            "media.undecodable", f"the audio cannot be decoded: {error.strerror}"
-        ) from error
+    with decoding_errors("audio"), _open_container(file, options) as container:
+        yield AudioTrack(container, file, wav.seconds if wav else None)
 
 
 def _open_container(file: memoryview, options: dict[str, str]) -> InputContainer:

@@ -153,12 +153,18 @@ def open_track(files: Files, limits: Limits) -> Iterator[Track]:
         )
     if not files.data:
         raise InvalidRequestError("media.undecodable", "the file is empty")
+    with decoding_errors("video"), closing(Track(files, limits)) as track:
+        yield track
+
+
+@contextmanager
+def decoding_errors(what: str) -> Iterator[None]:
     try:
-        with memory_errors(), closing(Track(files, limits)) as track:
-            yield track
+        with memory_errors(what):
+            yield
     except av.FFmpegError as error:
         raise InvalidRequestError(
-            "media.undecodable", f"the video cannot be decoded: {error.strerror}"
+            "media.undecodable", f"the {what} cannot be decoded: {error.strerror}"
         ) from error
 
 

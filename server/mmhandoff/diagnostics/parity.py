@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mmhandoff.adapters.models.families import MODALITIES, served_types
+from mmhandoff.adapters.models.families import served_types
 from mmhandoff.client import Client
-from mmhandoff.core import InternalError, InvalidRequestError
+from mmhandoff.core import InternalError, InvalidRequestError, wire
 from mmhandoff.diagnostics.cases import CONTROL, FAILED, PASSED, WHOLE, Cases, Outcome
 from mmhandoff.diagnostics.wording import one_line
 from mmhandoff.v1 import prefill_pb2
@@ -95,8 +95,7 @@ def check_parity(
 
 
 def modalities_of(prefill: prefill_pb2.PrefillServiceInfoResponse) -> list[str]:
-    named = prefill.info.model.format.modalities or ("image", "video")
-    return [kind for kind in MODALITIES if kind in named]
+    return list(wire.read_identity(prefill.info.model).format.pad_ids)
 
 
 def _if_served(cases: Cases) -> Iterator[Outcome]:

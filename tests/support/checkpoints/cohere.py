@@ -4,6 +4,7 @@ import transformers as hf
 
 from tests.support.checkpoints.gemma import LAYERS, ROPE, TOWER
 from tests.support.checkpoints.kit import LOW_THETA, chatml, recipe, text_config, tokenizer
+from tests.support.checkpoints.qwen import QWEN3_SIZE, QWEN3_TOWER
 
 TILE = {"height": 32, "width": 32}
 SIGLIP = TOWER | {"image_size": 32, "patch_size": 8, "vision_use_head": False}
@@ -67,19 +68,11 @@ def cohere_compass(_):
         text_config=cohere_text(
             tokens, rope_parameters={"sliding_attention": axes, "full_attention": None}
         ),
-        vision_config={
-            "depth": 2,
-            "hidden_size": 32,
-            "intermediate_size": 48,
-            "num_heads": 2,
-            "out_hidden_size": 64,
-            "num_position_embeddings": 64,
-            "deepstack_visual_indexes": [0, 1],
-        },
+        vision_config=QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
         tie_word_embeddings=True,  # vLLM takes no other
         **{name: tokens.convert_tokens_to_ids(token) for name, token in names.items()},
     )
-    sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 1 << 24}}
+    sizes = {"patch_size": 16, "size": QWEN3_SIZE}
     return config, hf.CohereCompassProcessor(
         hf.CohereCompassImageProcessor(**sizes),
         tokens,

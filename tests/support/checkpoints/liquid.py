@@ -4,6 +4,7 @@ import transformers as hf
 
 from tests.support.checkpoints.gemma import ROPE, TOWER
 from tests.support.checkpoints.kit import LOW_THETA, chatml, recipe, text_config, tokenizer
+from tests.support.checkpoints.qwen import QWEN3_SIZE
 from tests.support.tiny_models import real_template
 
 
@@ -60,7 +61,7 @@ def lfm3_vl(_):
         projector_hidden_size=48,
         **{f"{name}_id": getattr(tokens, f"{name}_id") for name in names},
     )
-    sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 1 << 24}}
+    sizes = {"patch_size": 16, "size": QWEN3_SIZE}
     return config, hf.Lfm3VlProcessor(
         hf.Qwen2VLImageProcessor(**sizes),
         tokens,

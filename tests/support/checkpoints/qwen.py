@@ -14,7 +14,7 @@ _TAGS = [
     "<think>",
     "</think>",
 ]
-_TOWER = {
+QWEN3_TOWER = {
     "depth": 2,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -35,7 +35,7 @@ _EXPERTS = {
     "shared_expert_intermediate_size": 24,
 }
 _WINDOWS = {"window_size": 56, "fullatt_block_indexes": [1]}
-_SIZE = {"shortest_edge": 32 * 32, "longest_edge": 1 << 24}
+QWEN3_SIZE = {"shortest_edge": 32 * 32, "longest_edge": 1 << 24}
 _IMAGE, _VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
 
 
@@ -67,7 +67,7 @@ def hybrid(tokens, **own):
 def _qwen3_processor(tokens, template):
     pixels = {
         "patch_size": 16,
-        "size": _SIZE,
+        "size": QWEN3_SIZE,
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,
     }
@@ -80,7 +80,7 @@ def _qwen3_processor(tokens, template):
 def qwen3_5_moe(model_type):
     tokens = tokenizer(CONTROLS, _TAGS)
     config = hf.Qwen3_5MoeConfig(
-        text_config=hybrid(tokens, **_EXPERTS), vision_config=dict(_TOWER), **_ids(tokens)
+        text_config=hybrid(tokens, **_EXPERTS), vision_config=dict(QWEN3_TOWER), **_ids(tokens)
     )
     return config, _qwen3_processor(tokens, real_template("qwen3_5_think"))
 
@@ -106,7 +106,7 @@ def qwen4(model_type):
             "split_ngram_parts": 2,
         }
     config = hf.AutoConfig.for_model(
-        model_type, text_config=text, vision_config=dict(_TOWER), **_ids(tokens)
+        model_type, text_config=text, vision_config=dict(QWEN3_TOWER), **_ids(tokens)
     )
     return config, _qwen3_processor(tokens, real_template("qwen3_6"))
 
@@ -124,7 +124,7 @@ def cosmos3_edge(model_type):
         **_ids(tokens),
     )
     return config, hf.Cosmos3EdgeProcessor(
-        hf.Cosmos3EdgeImageProcessor(size=_SIZE),
+        hf.Cosmos3EdgeImageProcessor(size=QWEN3_SIZE),
         tokens,
         hf.Cosmos3EdgeVideoProcessor(return_metadata=True),
         chatml(_IMAGE, _VIDEO),
@@ -132,7 +132,7 @@ def cosmos3_edge(model_type):
 
 
 def _qwen2_processor(kind, tokens, template, **pixels):
-    pixels["size"] = _SIZE
+    pixels["size"] = QWEN3_SIZE
     return kind(
         hf.Qwen2VLImageProcessor(**pixels), tokens, hf.Qwen2VLVideoProcessor(**pixels), template
     )
@@ -142,7 +142,7 @@ def _qwen2_processor(kind, tokens, template, **pixels):
 def llava_onevision1_5(model_type):
     tokens = tokenizer(CONTROLS)
     config = hf.LlavaOnevision15Config(
-        text_config=decoder("qwen3", tokens), vision_config=dict(_TOWER), **_ids(tokens)
+        text_config=decoder("qwen3", tokens), vision_config=dict(QWEN3_TOWER), **_ids(tokens)
     )
     template = chatml(_IMAGE, _VIDEO)
     return config, _qwen2_processor(hf.Exaone4_5_Processor, tokens, template, temporal_patch_size=1)
@@ -155,7 +155,7 @@ def exaone4_5(model_type):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
     config = hf.Exaone4_5_Config(
         text_config=decoder("exaone4", tokens, **layers),
-        vision_config=_TOWER | _WINDOWS | {"num_key_value_heads": 1},
+        vision_config=QWEN3_TOWER | _WINDOWS | {"num_key_value_heads": 1},
         image_token_id=tokens.image_token_id,
         video_token_id=tokens.video_token_id,
     )
@@ -171,7 +171,7 @@ def hyperclovax_vision_v2(model_type):
     tokens = tokenizer(markers, image_token="<|IMAGE_PAD|>", video_token="<|VIDEO_PAD|>")
     config = hf.HyperCLOVAXVisionV2Config(
         text_config=decoder("hyperclovax", tokens),
-        vision_config=_TOWER | _WINDOWS | {"model_type": "qwen2_5_vl_vision"},
+        vision_config=QWEN3_TOWER | _WINDOWS | {"model_type": "qwen2_5_vl_vision"},
         image_token_id=tokens.image_token_id,
         video_token_id=tokens.video_token_id,
     )
@@ -192,7 +192,7 @@ def video_llama_3(model_type):
         vision_config=TOWER | {"patch_size": 16},
         **_ids(tokens),
     )
-    pixels = {"patch_size": 16, "size": _SIZE}
+    pixels = {"patch_size": 16, "size": QWEN3_SIZE}
     return config, hf.VideoLlama3Processor(
         hf.VideoLlama3ImageProcessor(**pixels),
         tokens,
@@ -224,7 +224,8 @@ def omni_thinker(model_type):
     config = hf.AutoConfig.for_model(
         model_type,
         text_config=text_config(tokens, rope_parameters=rope, **_EXPERTS if is_qwen3 else {}),
-        vision_config=_TOWER | ({"deepstack_visual_indexes": [0, 1]} if is_qwen3 else _WINDOWS),
+        vision_config=QWEN3_TOWER
+        | ({"deepstack_visual_indexes": [0, 1]} if is_qwen3 else _WINDOWS),
         audio_config=audio,
         position_id_per_seconds=13 if is_qwen3 else 25,
         vision_start_token_id=tokens.vision_bos_token_id,
@@ -236,7 +237,7 @@ def omni_thinker(model_type):
         named[f"{sense}_bos_token"] + named[f"{kind}_token"] + named[f"{sense}_eos_token"]
         for kind, sense in kinds.items()
     ]
-    pixels = {"patch_size": config.vision_config.patch_size, "size": _SIZE}
+    pixels = {"patch_size": config.vision_config.patch_size, "size": QWEN3_SIZE}
     processor = (hf.Qwen3OmniMoeProcessor if is_qwen3 else hf.Qwen2_5OmniProcessor)(
         hf.Qwen2VLImageProcessor(**pixels),
         # The processor gives each pair of frames 128 tokens or more, whatever this size says.

@@ -113,7 +113,7 @@ def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> O
         raise _invalid(min(bounds), "has no effect when do_resize is false")
     if modality == "image":
         if "max_pixels" in own:  # or a small image would be enlarged past it
-            least = (of_chat.get("size") or dict(resizer.size))["shortest_edge"]
+            least = (of_chat.get("size") or size_of(resizer))["shortest_edge"]
             own.setdefault("min_pixels", min(least, own["max_pixels"]))
         return _with_whole_size({**of_chat, **own}, size_of(resizer))
     replaced = {*_COUNTS, "do_sample_frames"} if own.keys() & _COUNTS else set()
@@ -125,8 +125,8 @@ def for_frames(resizer: Any, options: Options, num_frames: int) -> Options:
     rest = {name: value for name, value in options.items() if name not in _OF_FRAMES}
     if len(rest) == len(options):
         return options
-    size = rest.get("size") or dict(resizer.size)
-    group = getattr(resizer, "temporal_patch_size", 1)
+    size = rest.get("size") or size_of(resizer)
+    group = frames_per_group(resizer)
     num_groups = -(-num_frames // group)
     # Qwen2's size bounds a frame. Qwen3's bounds the video, and still does beside `max_pixels`.
     is_of_frame = "max_pixels" in _taken_by(resizer)
@@ -150,6 +150,10 @@ def after_sampling(options: Options) -> Options:
 def _resizers(processor: Any) -> dict[str, Any]:
     found = {each: getattr(processor, f"{each}_processor", None) for each in _SCOPES.values()}
     return {modality: resizer for modality, resizer in found.items() if resizer is not None}
+
+
+def frames_per_group(resizer: Any) -> int:
+    return getattr(resizer, "temporal_patch_size", None) or 1
 
 
 def size_of(resizer: Any) -> dict[str, int]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -50,15 +50,18 @@ class ChatTemplate:
         tools = [marks.function(each, f"tools[{n}]") for n, each in enumerate(inputs.tools)]
         trial = replace(inputs, tools=tools)
         # Many templates take only one system turn, and LLaVA's take no content as a string.
+        reshapes: list[Callable[[Sequence[Message]], Sequence[Message]]] = [list]
+        if len(_join_instructions(messages)) < len(messages):
+            reshapes.append(_join_instructions)
         refusals = []
-        for reshape in (list, _join_instructions, _as_parts):
+        for reshape in (*reshapes, _as_parts):
             try:
                 self._require_marks(marks, self._apply(reshape(marked), trial))
             except InvalidRequestError as error:
                 refusals.append(error)
             else:
                 return self._apply(reshape(messages), inputs)
-        raise refusals[1]
+        raise refusals[-2]  # the last that has the content as the caller wrote it
 
     def _known(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         known = dict(arguments)

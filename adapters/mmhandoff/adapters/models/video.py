@@ -11,7 +11,7 @@ from transformers.video_utils import VideoMetadata
 
 from mmhandoff.adapters.interface import Options, SampledVideo
 from mmhandoff.adapters.models.families import Traits
-from mmhandoff.adapters.models.options import SAMPLING
+from mmhandoff.adapters.models.options import SAMPLING, frames_per_group
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array
@@ -185,10 +185,6 @@ def _frame_bounds(asked: Options) -> dict[str, int]:
     return {name: asked[name] for name in ("min_frames", "max_frames") if name in asked}
 
 
-def frames_per_group(sampler: Any) -> int:
-    return getattr(sampler, "temporal_patch_size", None) or 1
-
-
 def fill_first_group(frames: Array, group: int) -> Array:
     """The processor pads any other short group itself."""
     if len(frames) >= group:
@@ -214,6 +210,17 @@ def group_times(times: Sequence[float], group: int) -> tuple[float, ...]:
         (times[first] + times[min(first + group, len(times)) - 1]) / 2
         for first in range(0, len(times), group)
     )
+
+
+def timing(
+    times: Sequence[float], group: int, facts: Any, offsets_per_second: float | None
+) -> dict[str, Any]:
+    """Fields of an `Expansion`. `offsets_per_second` is None unless positions follow seconds."""
+    fields: dict[str, Any] = {"timestamps": group_times(times, group)}
+    if offsets_per_second is not None:
+        step = float(np.float32(group / facts.sampled_fps))  # as the model is given it
+        fields |= time_axis(times[::group], step, offsets_per_second)
+    return fields
 
 
 def time_axis(starts: Sequence[float], step: float, offsets_per_second: float) -> dict[str, Any]:

@@ -105,11 +105,9 @@ class Planner:
             pixels = grid.t * group * steps.counted_pixels(clip.size, grid)
             self._limits.enforce("video_pixels", pixels, "pixels after resizing")
             metadata = video.metadata(clip)
-            timing: dict[str, Any] = {"timestamps": video.group_times(clip.times, group)}
-            if self._has_seconds:
-                step = float(np.float32(group / metadata.sampled_fps))  # as the model is given it
-                rate = self._checkpoint.config.vision_config.tokens_per_second
-                timing |= video.time_axis(clip.times[::group], step, rate)
+            tower = self._checkpoint.config.vision_config
+            rate = tower.tokens_per_second if self._has_seconds else None
+            timing = video.timing(clip.times, group, metadata, rate)
             shape = torch.tensor([[grid.t, grid.h, grid.w]])
             text = self._processor.replace_video_token(
                 {"video_grid_thw": shape, "video_metadata": [metadata]}, video_idx=0

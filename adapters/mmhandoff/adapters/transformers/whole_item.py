@@ -94,7 +94,7 @@ class WholeItem:
         clip = video.sample(content, given, resizer, self._checkpoint.family, self._limits)
         given = options.for_frames(resizer, given, len(clip.times))
         options.require_no_growth(self._processor, given, "video")
-        frames, group = clip.frames, video.frames_per_group(resizer)
+        frames, group = clip.frames, options.frames_per_group(resizer)
         self._bound_resizing("video", len(frames), frames.shape[1:3], given)
 
         def process(chosen: Array) -> Any:
@@ -190,7 +190,7 @@ class WholeItem:
 
     def _group_times(self, times: tuple[float, ...], num_groups: int) -> tuple[float, ...]:
         """That of each group's first frame."""
-        starts = times[:: video.frames_per_group(self._processor.video_processor)]
+        starts = times[:: options.frames_per_group(self._processor.video_processor)]
         if len(starts) == num_groups:
             return starts
         return tuple(times[number * len(times) // num_groups] for number in range(num_groups))

@@ -121,7 +121,7 @@ class TrtllmEncoder:
             "frames_indices": indices + indices[-1:] * (len(frames) - len(indices)),
         }
         data = VideoData(frames=list(map(Image.fromarray, frames)), metadata=metadata)
-        return data, given, timing.of_frames(self._checkpoint, clip.times, facts.sampled_fps)
+        return data, given, timing.of_frames(self._checkpoint, clip.times, facts)
 
     def _bound_resizing(self, modality: str, pixels: Array, given: Options) -> None:
         """An estimate, since the engine's transformers cannot count patches without making them."""

@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from transformers.video_utils import VideoMetadata
 
 from mmhandoff.adapters.models.checkpoint import Checkpoint
-from mmhandoff.adapters.models.video import group_times, time_axis
+from mmhandoff.adapters.models.video import timing
 from mmhandoff.core.errors import InvalidRequestError
 
 Timing = dict[str, Any]  # fields of an `Expansion`
@@ -23,14 +22,10 @@ def is_untimed(checkpoint: Checkpoint, modality: str) -> bool:
     return modality == "video" and checkpoint.family.needs_duration
 
 
-def of_frames(checkpoint: Checkpoint, times: Sequence[float], sampled_fps: float) -> Timing:
+def of_frames(checkpoint: Checkpoint, times: Sequence[float], facts: Any) -> Timing:
     tower = checkpoint.config.vision_config
-    group = tower.temporal_patch_size
-    timing: Timing = {"timestamps": group_times(times, group)}
-    if is_untimed(checkpoint, "video"):
-        step = float(np.float32(group / sampled_fps))  # as the model is given it
-        timing |= time_axis(times[::group], step, tower.tokens_per_second)
-    return timing
+    rate = tower.tokens_per_second if is_untimed(checkpoint, "video") else None
+    return timing(times, tower.temporal_patch_size, facts, rate)
 
 
 def of_video_data(checkpoint: Checkpoint, video: Any) -> Timing:
@@ -47,7 +42,7 @@ def of_video_data(checkpoint: Checkpoint, video: Any) -> Timing:
         message = "this model needs a video's metadata to have total_num_frames or duration"
         raise InvalidRequestError("frames.length_missing", message, _FIELD)
     facts = VideoMetadata(total or None, fps, frames_indices=list(indices))
-    return of_frames(checkpoint, [float(index / fps) for index in indices], facts.sampled_fps)
+    return of_frames(checkpoint, [float(index / fps) for index in indices], facts)
 
 
 def _is_positive(number: float) -> bool:

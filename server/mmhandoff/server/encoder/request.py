@@ -203,7 +203,8 @@ def _part(part: chat_pb2.Part, field: str, limits: Limits) -> str | MediaPart:
 
 
 def _modality(part: chat_pb2.Part) -> str:
-    return next((kind for kind in ("image", "audio") if part.WhichOneof("kind") == kind), "video")
+    kind = part.WhichOneof("kind")
+    return kind if kind in ("image", "audio") else "video"
 
 
 def _file(wire: chat_pb2.MediaFile, origin: Origin) -> File:
