@@ -203,7 +203,7 @@ class PromptWriter:
             )
         try:
             return self._splice(text, items) if items else (text, [])
-        except StopIteration:  # which no future can carry, so the request would hang
+        except StopIteration:
             message = "the model's processor needs more than the items' text to write them"
             raise InternalError("prompt.controls_mismatch", message) from None
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mmhandoff.core.errors import InternalError, LeaseLostError, MMHandoffError
 from mmhandoff.media import MispredictedError
 from mmhandoff.server.handler import as_typed
+
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
@@ -23,6 +25,14 @@ def naming(origin: Origin) -> Iterator[None]:
     except MMHandoffError as error:
         message = f"{origin.field} ({origin.modality}): {error.message}"
         raise type(error)(error.rule, message, origin.field) from None
+
+
+def call_back_end(method: Callable[..., T], *args: object) -> T:
+    """For an executor. No asyncio future can carry a StopIteration, so its request would hang."""
+    try:
+        return method(*args)
+    except StopIteration as error:
+        raise RuntimeError("the encoder's back end raised StopIteration") from error
 
 
 def detached(error: BaseException) -> MMHandoffError:

@@ -36,7 +36,7 @@ from mmhandoff.core.tensor import Lease, TensorHandle
 from mmhandoff.rpc.offload import off_loop
 from mmhandoff.server.admission import max_prompt_tokens, require_fit
 from mmhandoff.server.encoder import pruning
-from mmhandoff.server.encoder.failures import is_misprediction, mispredicted, naming
+from mmhandoff.server.encoder.failures import call_back_end, is_misprediction, mispredicted, naming
 from mmhandoff.server.encoder.files import Content
 from mmhandoff.server.encoder.fleet import Errand, Fleet, Team
 from mmhandoff.server.encoder.item import EncodedItem, EncoderContext, Source, State
@@ -264,7 +264,8 @@ class Pipeline:
         if conversation.inputs != TemplateInputs():  # only a back end that declares so gets here
             whole = cast(RendersWholeChats, backend)
             lay_out = partial(whole.lay_out_chat, turns, conversation.inputs)
-        layout = await asyncio.get_running_loop().run_in_executor(self.layout_threads, lay_out)
+        loop = asyncio.get_running_loop()
+        layout = await loop.run_in_executor(self.layout_threads, call_back_end, lay_out)
         num_dropped = sum(item.num_pads for item in layout.items) - sum(i.num_kept for i in items)
         self._require_fit(request, len(layout.token_ids) - num_dropped)
         return layout

@@ -25,7 +25,7 @@ from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.rules import items
 from mmhandoff.core.tensor import Array, TensorHandle
 from mmhandoff.media import frame_list
-from mmhandoff.server.encoder.failures import miscount
+from mmhandoff.server.encoder.failures import call_back_end, miscount
 from mmhandoff.transport.budget import Budget
 from mmhandoff.transport.threads import outlast
 
@@ -60,8 +60,8 @@ class WholeItems:
         """Its pixels count until `held` is closed."""
         # In the thread's own queue, a cancelled item would keep its file.
         async with self._one_item:
-            loop = asyncio.get_running_loop()
-            prepared = loop.run_in_executor(self._thread, self._prepare, media, options)
+            run = asyncio.get_running_loop().run_in_executor
+            prepared = run(self._thread, call_back_end, self._prepare, media, options)
             await outlast(prepared)
         expansion, blocks = prepared.result()
         grid = expansion.grid
