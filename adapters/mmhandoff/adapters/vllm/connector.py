@@ -25,6 +25,7 @@ from vllm.distributed.ec_transfer.ec_connector import base
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.bus import copy_rows
 from mmhandoff.adapters.vllm.calls import PARAMS_KEY
 from mmhandoff.adapters.vllm.fetcher import Arrival, Fetcher, Holding
 from mmhandoff.adapters.vllm.plugin import ORDER
@@ -295,7 +296,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
             source = to_torch(copy.rows[stretch.rows.start : stretch.rows.stop])
             if (name := stretch.identifier) not in encoder_cache:
                 encoder_cache[name] = torch.empty_like(source, device=device)
-            encoder_cache[name][rows.start : rows.stop] = source[rows.start : rows.stop]
+            copy_rows(encoder_cache[name][rows.start : rows.stop], source[rows.start : rows.stop])
         for serial, order in orders.fetch.items():
             holding = self._fetcher.hold(serial, order.get("handoff", {}))
             self._holdings[serial] = order.get("ticket"), holding
