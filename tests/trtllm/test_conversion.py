@@ -10,6 +10,7 @@ import pytest
 
 from mmhandoff.adapters.family import FrameFormat
 from mmhandoff.adapters.interface import Expansion
+from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.families import Traits
 from mmhandoff.adapters.trtllm import inputs
 from mmhandoff.adapters.trtllm.outputs import Encoded, assemble
@@ -17,6 +18,11 @@ from mmhandoff.core import FrameGroup, Grid, Lease, Span, TensorHandle, check
 from tests.support import layouts
 from tests.support.layouts import Movie, Picture, edit, write
 from tests.support.refusals import refused
+
+
+def rows_of(seed, count):
+    return to_torch(layouts.rows_of(seed, count))
+
 
 x, S, E, V, P = layouts.TEXT, layouts.START, layouts.END, layouts.VIDEO, layouts.IMAGE
 SPELLING = {10: "<0.5", 11: "<9.5", 12: "s>", x: "x", S: "S", E: "E", V: "V"}
@@ -29,7 +35,7 @@ POSITIONS = [
 VIDEO = Expansion(modality="video", text="", grid=Grid(2, 4, 4), timestamps=(0.5, 9.5))
 ENCODED = Encoded(
     token_ids=IDS,
-    rows=[layouts.rows_of(0, 8)],
+    rows=[rows_of(0, 8)],
     positions=np.array(POSITIONS)[:, None],
     delta=-4,
 )
@@ -63,7 +69,7 @@ def test_a_video_from_the_encoder_gets_its_runs_groups_and_markers():
 def test_images_that_share_a_pad_are_told_apart_by_their_grids():
     encoded = Encoded(
         token_ids=[S, P, P, E, S, P, P, P, E],
-        rows=[layouts.rows_of(0, 2), layouts.rows_of(1, 3)],
+        rows=[rows_of(0, 2), rows_of(1, 3)],
         positions=np.array(
             [[0, 1, 1, 3, 4, 5, 5, 5, 8], [0, 1, 1, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 5, 5, 5, 8]]
         )[:, None],
@@ -79,11 +85,11 @@ def test_images_that_share_a_pad_are_told_apart_by_their_grids():
 @pytest.mark.parametrize(
     ("rule", "fault"),
     [
-        ("rows.count_mismatch", {"rows": [layouts.rows_of(0, 7)]}),
+        ("rows.count_mismatch", {"rows": [rows_of(0, 7)]}),
         ("rows.count_mismatch", {"rows": []}),
-        ("rows.width_mismatch", {"rows": [layouts.rows_of(0, 8)[:, :2]]}),
-        ("rows.dtype_mismatch", {"rows": [layouts.rows_of(0, 8).astype(np.float16)]}),
-        ("rows.not_finite", {"rows": [layouts.rows_of(0, 8) * np.nan]}),
+        ("rows.width_mismatch", {"rows": [rows_of(0, 8)[:, :2]]}),
+        ("rows.dtype_mismatch", {"rows": [rows_of(0, 8).half()]}),
+        ("rows.not_finite", {"rows": [rows_of(0, 8) * np.nan]}),
         ("runs.unowned_pad", {"token_ids": [*IDS, V]}),
         ("runs.unowned_pad", {"token_ids": [P if each == V else each for each in IDS]}),
         ("timestamps.tokens_missing", {"token_ids": [x, S, *[V] * 8, E, x]}),

@@ -9,21 +9,23 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from mmhandoff.adapters.trtllm import inputs
+from mmhandoff.adapters.trtllm import encoder, handles, inputs
 from mmhandoff.adapters.trtllm.sampling import sampling_params
 from mmhandoff.client import Frames
-from mmhandoff.core import Grid, LeaseLostError, Limits, TensorHandle
+from mmhandoff.core import Grid, InternalError, LeaseLostError, Limits, TensorHandle
 from mmhandoff.core.positions import with_implied_positions
 from mmhandoff.core.sampling import Sampling
+from mmhandoff.server.encoder import item as item_module
 from mmhandoff.transport.reader import RowReader
 from tests.support.chats import ask, image, noise, video
 from tests.support.layouts import edit
 from tests.support.oracle import differences
 from tests.support.refusals import refused
 from tests.support.services import eventually, here
+from tests.support.watching import watch
 from tests.trtllm.prompts import TRANSCEIVER, both_flavours, every_flavour
 from tests.trtllm.stand_in import worker
-from tests.trtllm.stand_in.handles import LEDGER
+from tests.trtllm.stand_in.handles import LEDGER, SharedTensorContainer
 
 
 @pytest.fixture
@@ -295,6 +297,46 @@ async def test_wrong_positions_from_the_engines_encoder_are_refused(trt, questio
     async with here(back_end) as client:
         with refused("mrope.position_mismatch", "TensorRT-LLM's encoder"):
             await client.encode(question)
+
+
+async def test_rows_are_copied_once_to_their_slot_and_once_to_the_engines_handle(
+    client, question, monkeypatch
+):
+    opened, copied, lent, exported = (
+        watch(monkeypatch, *each)
+        for each in [
+            (handles, "open_all", lambda tensors, _: tensors[0].data_ptr()),
+            (encoder, "copy_rows", lambda _, target, source: source.data_ptr()),
+            (RowReader, "read", lambda rows, *_: rows[0].ctypes.data),
+            (SharedTensorContainer, "from_tensor", lambda _, tensor: tensor.data_ptr()),
+        ]
+    )
+    inlined = watch(monkeypatch, TensorHandle, "inline", lambda handle, _: handle.dtype)
+    stored = watch(monkeypatch, item_module, "store_rows", lambda *_: True)
+    await client.chat(question).result()
+    assert (len(copied), copied, stored) == (1, opened, [])
+    assert inlined and "float32" not in inlined  # positions only
+    assert len(lent) == 1 and lent[0] in exported
+
+
+@pytest.mark.parametrize(
+    ("rule", "spoil"),
+    [
+        ("rows.not_finite", lambda rows: rows * torch.nan),
+        ("rows.count_mismatch", lambda rows: rows[:1].clone()),
+        ("rows.dtype_mismatch", lambda rows: rows.half()),
+    ],
+)
+async def test_wrong_rows_from_the_engines_encoder_are_refused(
+    client, question, monkeypatch, rule, spoil
+):
+    def open_all(given, open_all=handles.open_all):
+        rows, *mrope = open_all(given)
+        return [spoil(rows), *mrope]
+
+    monkeypatch.setattr(handles, "open_all", open_all)
+    with refused(rule, kind=InternalError):
+        await client.encode(question)
 
 
 async def test_an_item_that_is_refused_before_the_tower_leaves_nothing(trt, files):

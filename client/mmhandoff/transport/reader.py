@@ -350,12 +350,15 @@ class RangeReader(RowReader):
             self._pinned[index] = replace(self._transfers[index], pin=call)
 
     async def lend(
-        self, index: int, rows: range, step: int
+        self, index: int, rows: range, step: int, into: Array | None = None
     ) -> AsyncGenerator[tuple[Array, range], None]:
         """The item's tensor and the rows that are new in it, as each multiple of `step` is passed.
 
         Copy them, and then call `verify`. If `rows` begin among pinned ones, all of those come in
         their place, since a pin can be read only once. Several items may be lent at a time.
+
+        `into` is the caller's own tensor for the item. Where it can be, it is received into and
+        given back, and then needs no copying. Only its `rows` are written.
         """
         if (pinned := self._pinned.get(index)) and pinned.pin and rows.start in pinned.pin.rows:
             self._transfers[index] = self._pinned.pop(index)
@@ -364,7 +367,11 @@ class RangeReader(RowReader):
         with ExitStack() as held:
             held.callback(call.close)
             held.callback(transfer.unmap)
-            await self._find_memory([transfer], held)
+            is_received = not isinstance(transfer.routes[0][0], InPlace)
+            if into is not None and is_received and call.rows == rows:
+                transfer.rows = into
+            else:
+                await self._find_memory([transfer], held)
             transfer.ready = lent = call.rows.start
             task = asyncio.create_task(self._receive_or_resume(transfer, call))
             task.add_done_callback(lambda _: self._progress.set())

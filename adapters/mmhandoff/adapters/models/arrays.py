@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -14,15 +16,28 @@ def to_torch(rows: Array) -> torch.Tensor:
     return torch.from_numpy(rows.view(np.uint8)).view(dtype)
 
 
+def borrow(rows: Array) -> torch.Tensor:
+    """A view, only to be read. Torch has no read-only tensors, and warns of a read-only array."""
+    data = rows.view(np.uint8)
+    described = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+    writable = np.asarray(SimpleNamespace(__array_interface__=described, owner=rows))
+    return to_torch(writable.view(rows.dtype))
+
+
+def dtype_name(rows: torch.Tensor) -> str:
+    return str(rows.dtype).removeprefix("torch.")
+
+
 def to_numpy(rows: torch.Tensor) -> Array:
-    dtype = ROW_DTYPES[str(rows.dtype).removeprefix("torch.")]
-    rows = rows.contiguous()
-    array: Array = rows.cpu().view(torch.uint8).numpy().view(dtype)
-    return also_on_device(array, rows) if rows.is_cuda else array
+    """Rows on a GPU are copied."""
+    array: Array = rows.contiguous().cpu().view(torch.uint8).numpy()
+    return array.view(ROW_DTYPES[dtype_name(rows)])
 
 
 def also_on_device(array: Array, rows: torch.Tensor) -> Array:
-    """A view of `array` that knows of `rows`, which are the same bytes, contiguous, on a GPU."""
-    both = array.view(AlsoOnDevice)
+    """`array`, or if `rows` are on a GPU, a view that knows of them. They are the same bytes."""
+    if not rows.is_cuda:
+        return array
+    both, rows = array.view(AlsoOnDevice), rows.contiguous()
     both.address, both.owner = rows.data_ptr(), rows
     return both

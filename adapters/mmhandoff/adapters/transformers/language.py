@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 
-from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.arrays import borrow
+from mmhandoff.adapters.models.bus import copy_rows
 from mmhandoff.adapters.models.checkpoint import Checkpoint
 from mmhandoff.adapters.transformers.stand_ins import language_home
 from mmhandoff.core.tensor import Array
@@ -67,8 +67,8 @@ class LanguageModel:
         else:
             own, first = self.room_for_rows(window), 0
             for placement in window.placements:
-                source = _borrow(rows[placement.item][placement.rows])
-                own[first : (first := first + len(source))].copy_(source)
+                source = borrow(rows[placement.item][placement.rows])
+                copy_rows(own[first : (first := first + len(source))], source)
         return torch.unflatten(own, 1, (-1, self._identity.hidden_size)).swapaxes(0, 1)
 
     def prefill(self, cache: Cache, window: Window, inputs: Inputs) -> torch.Tensor:
@@ -120,11 +120,3 @@ def _can_cut_back(text_config: Any) -> bool:
     while kinds[-1:] == ["DummyLayer"]:  # these share an earlier layer's keys and values
         kinds.pop()
     return set(kinds) <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
-
-
-def _borrow(rows: Array) -> torch.Tensor:
-    """A view, only to be read. Torch has no read-only tensors, and warns of a read-only array."""
-    data = rows.view(np.uint8)
-    described = data.__array_interface__ | {"data": (data.ctypes.data, False)}
-    writable = np.asarray(SimpleNamespace(__array_interface__=described, owner=rows))
-    return to_torch(writable.view(rows.dtype))

@@ -9,6 +9,7 @@ import torch
 
 from mmhandoff.adapters.interface import Piece
 from mmhandoff.adapters.models.arrays import also_on_device, to_torch
+from mmhandoff.adapters.models.bus import copy_rows
 from mmhandoff.core.errors import InternalError
 from mmhandoff.core.tensor import Array
 
@@ -45,9 +46,10 @@ def write_rows(levels: Levels, counts: Sequence[int], into: Sequence[Array]) -> 
     _check_fit(levels, counts, targets)
     if levels[0].is_cuda:
         # CUDA IPC copies whole rows from the device, and one copy to the host beats several.
-        blocks = torch.cat(list(levels), dim=1).split_with_sizes(counts)
+        joined = torch.cat(list(levels), dim=1) if len(levels) > 1 else levels[0]
+        blocks = joined.split_with_sizes(counts)
         for target, block in zip(targets, blocks, strict=True):
-            target.copy_(block)
+            copy_rows(target, block)
         return list(map(also_on_device, into, blocks))
     column = 0
     for level in levels:

@@ -6,8 +6,8 @@ the model then hands its language model at those pads.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from PIL import Image
 from mmhandoff.adapters.interface import Expansion, Media, Options, SampledVideo
 from mmhandoff.adapters.models import options, video
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
+from mmhandoff.adapters.models.pending import PendingRows
 from mmhandoff.adapters.models.template import placeholder_part
 from mmhandoff.adapters.transformers.device import watching
 from mmhandoff.adapters.transformers.stand_ins import language_inputs
@@ -25,25 +26,13 @@ from mmhandoff.adapters.transformers.towers import write_rows
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
 from mmhandoff.core.handoff import Grid
 from mmhandoff.core.limits import Limits
-from mmhandoff.core.tensor import ROW_DTYPES, Array
+from mmhandoff.core.tensor import Array
 from mmhandoff.media import audio_seconds, decode_audio, decode_image
 
 _SPANS = "text_replacement_offsets"
 _MAX_ASPECT = 200  # as in Qwen's processor
 _LONG_SECONDS = 31
 _TAIL_SECONDS = 0.1  # a feature extractor may leave out less than this as an unfinished frame
-
-
-class PendingRows(Iterator[Array]):
-    """One block, which the tower makes when it is asked for."""
-
-    def __init__(self, run: Callable[[], Array], held_bytes: int) -> None:
-        self._runs, self.held_bytes = [run], held_bytes
-
-    def __next__(self) -> Array:
-        if not self._runs:
-            raise StopIteration
-        return self._runs.pop()()
 
 
 class WholeItem:
@@ -76,7 +65,8 @@ class WholeItem:
             timestamps=self._group_times(times, grid.t) if times else (),
         )
         held_bytes = sum(each.nbytes for each in _tensors(inputs))
-        return expansion, PendingRows(lambda: self._run(inputs, is_pad, len(pads)), held_bytes)
+        run = partial(self._run, inputs, is_pad, len(pads))
+        return expansion, PendingRows(run, len(pads), self._identity, held_bytes)
 
     def _image(self, data: bytes | bytearray, given: Options) -> Any:
         image, own = Image.fromarray(decode_image(data, self._limits)), dict(given)
@@ -196,7 +186,7 @@ class WholeItem:
         return tuple(times[number * len(times) // num_groups] for number in range(num_groups))
 
     @torch.inference_mode()
-    def _run(self, inputs: Any, is_pad: torch.Tensor, num_rows: int) -> Array:
+    def _run(self, inputs: Any, is_pad: torch.Tensor, num_rows: int, into: Array) -> Array:
         model = self._model
         with watching(model.device):
             try:
@@ -214,8 +204,7 @@ class WholeItem:
                 message = "the model also puts rows at tokens that are not pads"
                 raise InternalError("rows.count_mismatch", message)
             levels = [embeddings[is_pad], *(given.get("deepstack_visual_embeds") or ())]
-            rows = np.empty((num_rows, self._identity.row_width), ROW_DTYPES[self._identity.dtype])
-            return write_rows([level[:num_rows] for level in levels], [num_rows], [rows])[0]
+            return write_rows([level[:num_rows] for level in levels], [num_rows], [into])[0]
 
 
 def _tensors(inputs: Any) -> list[torch.Tensor]:

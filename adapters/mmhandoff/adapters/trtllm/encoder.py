@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -21,9 +22,11 @@ from mmhandoff.adapters.interface import (
     expansions_in,
 )
 from mmhandoff.adapters.models import layout, options, video
+from mmhandoff.adapters.models.arrays import also_on_device, to_torch
+from mmhandoff.adapters.models.bus import copy_rows
+from mmhandoff.adapters.models.pending import PendingRows
 from mmhandoff.adapters.models.prompt import PromptWriter, Spliced
 from mmhandoff.adapters.trtllm import outputs, target, timing
-from mmhandoff.core.errors import InternalError, InvalidHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.model import PromptFormat
 from mmhandoff.core.positions import with_implied_positions
@@ -77,7 +80,10 @@ class TrtllmEncoder:
         has_own_markers = media.modality == "video" and self.model.format.timestamps_in_prompt
         own_ids = token_ids if has_own_markers else token_ids[1:-1]
         text = self._checkpoint.tokenizer.backend_tokenizer.decode(own_ids, False)
-        return replace(processed.expansions[0], text=text), self._rows(processed)
+        expansion = replace(processed.expansions[0], text=text)
+        grid, run = expansion.grid, partial(self._run, processed)
+        num_rows = grid.t * grid.cells_per_step(self.model.format.spatial_merge_size)
+        return expansion, PendingRows(run, num_rows, self.model, processed.pixels.nbytes)
 
     def lay_out(self, turns: Sequence[Turn]) -> Handoff:
         return self.lay_out_chat(turns, TemplateInputs())
@@ -91,19 +97,11 @@ class TrtllmEncoder:
     def close(self) -> None:
         self._encoder.shutdown()
 
-    def _rows(self, processed: outputs.Processed) -> Iterator[Array]:
-        """The item is checked as a prompt of its own, against the engine's positions for it."""
+    def _run(self, processed: outputs.Processed, into: Array) -> Array:
         encoded = outputs.run(self._encoder, processed)
-        try:
-            keys = [b"the service makes its own"]
-            alone = outputs.assemble(
-                self._checkpoint, processed.expansions, keys, encoded, limits=self._limits
-            )
-        except InvalidHandoffError as error:
-            message = f"TensorRT-LLM's encoder gave an invalid item: {error.message}"
-            raise InternalError(error.rule, message, error.field) from None
-        del encoded  # and with it the engine's memory
-        yield alone.items[0].rows.array()
+        outputs.check_alone(self._checkpoint, processed.expansions[0], encoded, self._limits)
+        copy_rows(to_torch(into), encoded.rows[0])
+        return also_on_device(into, encoded.rows[0])
 
     def _video(self, media: Media, given: Options) -> tuple[Any, Options, timing.Timing]:
         """With the options that the engine's processor is to be given, and the video's times."""

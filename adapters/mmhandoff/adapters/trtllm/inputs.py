@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.arrays import borrow
 from mmhandoff.adapters.models.placement import item_hashes
 from mmhandoff.adapters.trtllm.handles import Exports, Handle
 from mmhandoff.adapters.trtllm.models import SPLITS
@@ -63,8 +63,7 @@ def engine_inputs(
     from tensorrt_llm.llmapi.llm import PreprocessedInputs
 
     layout, hashes = layout_fields(checked), hash_words(checked)
-    # torch has no read-only tensors.
-    embeddings = [exports.add(to_torch(each.copy())) for each in rows]
+    embeddings = [exports.add(borrow(each)) for each in rows]  # which copies to shared memory
     if not embeddings and (context_only or checked.handoff.mrope is None):
         # With context_only, the worker would leak a copy of mRoPE positions for each chunk. Text
         # that is decoded here needs them: in older releases, a missing delta shifts its batch's.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mmhandoff.adapters.interface import Expansion
-from mmhandoff.adapters.models.arrays import to_numpy
+from mmhandoff.adapters.models.arrays import dtype_name, to_numpy
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
 from mmhandoff.adapters.models.layout import Indices, items_of
 from mmhandoff.adapters.models.prompt import Prompt
@@ -34,7 +34,7 @@ from mmhandoff.core.keys import digest
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.model import PromptFormat
 from mmhandoff.core.positions import with_implied_positions
-from mmhandoff.core.tensor import Array, TensorHandle
+from mmhandoff.core.tensor import Array, Lease, TensorHandle
 
 _DATA = "multimodal_data"
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -47,11 +47,18 @@ class Processed:
     inputs: Any  # the engine's PreprocessedInputs
     expansions: list[Expansion]  # with no text
 
+    @property
+    def pixels(self) -> torch.Tensor:
+        """Until it is run."""
+        modality, data = self.expansions[0].modality, self.inputs.multimodal_params.multimodal_data
+        pixels: torch.Tensor = data[modality][_PIXELS[modality]]
+        return pixels
+
 
 @dataclass(frozen=True, kw_only=True)
 class Encoded:
     token_ids: Sequence[int]
-    rows: Sequence[Array]
+    rows: Sequence[torch.Tensor]  # in the engine's own memory
     positions: Array  # [3, 1, tokens]
     delta: int
 
@@ -127,7 +134,7 @@ def run(encoder: Any, processed: Processed) -> Encoded:
     *embeddings, positions, delta = tensors
     return Encoded(
         token_ids=output.prompt_token_ids,
-        rows=[to_numpy(each) for each in embeddings],
+        rows=embeddings,
         positions=positions.cpu().numpy(),
         delta=int(delta),
     )
@@ -147,10 +154,8 @@ def _without_hashing(processor: Any) -> Iterator[None]:
 
 
 def _content_keys(processed: Processed, scope: object) -> list[bytes]:
-    expansions, data = processed.expansions, processed.inputs.multimodal_params.multimodal_data
-    modality = expansions[0].modality
-    pixels = data[modality][_PIXELS[modality]].cpu().contiguous().view(torch.uint8)
-    shares = pixels.split([each.grid.t * each.grid.h * each.grid.w for each in expansions])
+    expansions, pixels = processed.expansions, processed.pixels.cpu().contiguous().view(torch.uint8)
+    shares = pixels.split_with_sizes([e.grid.t * e.grid.h * e.grid.w for e in expansions])
     return [
         digest(["trtllm", str(each.grid), each.timestamps, scope], share.numpy().data)
         for each, share in zip(expansions, shares, strict=True)
@@ -191,6 +196,25 @@ def _require_room(encoder: Any, num_patches: int, num_tokens: int) -> None:
             raise LimitExceededError("limit.engine_tokens", message)
 
 
+def check_alone(
+    checkpoint: Checkpoint, expansion: Expansion, encoded: Encoded, limits: Limits
+) -> None:
+    """One item as a prompt of its own, but for its rows' values. The service checks those."""
+
+    def leased(rows: torch.Tensor) -> TensorHandle:
+        return TensorHandle(dtype_name(rows), tuple(rows.shape), Lease("unread", "unread"))
+
+    try:
+        assemble(checkpoint, [expansion], [b"unread"], encoded, limits=limits, describe=leased)
+    except InvalidHandoffError as error:
+        message = f"TensorRT-LLM's encoder gave an invalid item: {error.message}"
+        raise InternalError(error.rule, message, error.field) from None
+
+
+def _inline(rows: torch.Tensor) -> TensorHandle:
+    return TensorHandle.inline(to_numpy(rows))
+
+
 def assemble(
     checkpoint: Checkpoint,
     expansions: Sequence[Expansion],
@@ -198,6 +222,7 @@ def assemble(
     encoded: Encoded,
     cache_salt: str = "",
     limits: Limits | None = None,
+    describe: Callable[[torch.Tensor], TensorHandle] = _inline,
 ) -> Handoff:
     """The positions are the engine's, and the rules derive them again from the grids.
 
@@ -212,7 +237,7 @@ def assemble(
         )
     prompt = Prompt(ids, _controls(identity.format, ids, expansions))
     items = tuple(
-        replace(item, content_key=key, rows=TensorHandle.inline(rows))
+        replace(item, content_key=key, rows=describe(rows))
         for item, key, rows in zip(
             items_of(checkpoint, prompt, expansions), content_keys, encoded.rows, strict=True
         )

@@ -46,10 +46,11 @@ class Copy:
             for start, stop in gaps:
                 self.rows[start:stop].view(np.uint8)[...] = source[start:stop].view(np.uint8)
 
-        if len(rows) * self.rows.strides[0] < _COPIED_HERE_BYTES:
-            copy()
-        else:
-            await run_to_end(copy)
+        if source is not self.rows:  # or they were received there
+            if len(rows) * self.rows.strides[0] < _COPIED_HERE_BYTES:
+                copy()
+            else:
+                await run_to_end(copy)
         verify()
         for gap in gaps:
             self.present.add(*gap)

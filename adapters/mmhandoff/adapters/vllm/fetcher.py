@@ -193,7 +193,7 @@ async def _fill(reader: RangeReader, wanted: Sequence[tuple[int, Copy, int]]) ->
         async with turns, copy.filling:
             reader.count_wait(began)
             while gap := copy.first_gap(first):
-                async with aclosing(reader.lend(index, gap, STRETCH_ROWS)) as stretches:
+                async with aclosing(reader.lend(index, gap, STRETCH_ROWS, copy.rows)) as stretches:
                     async for source, rows in stretches:
                         await copy.take(source, rows, reader.verify)
 

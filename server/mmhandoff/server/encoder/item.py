@@ -238,7 +238,10 @@ class EncodedItem:
 
     def _store_block(self, block: Array, first_row: int) -> None:
         place = self.rows[first_row : first_row + len(block)]
-        store_rows(block, place, first_row, on_two_cores=not self.is_being_sent)
+        if block.ctypes.data == place.ctypes.data:  # the back end wrote it in place
+            check_rows(block, first_row)
+        else:
+            store_rows(block, place, first_row, on_two_cores=not self.is_being_sent)
         self._mirror(block, first_row)
 
     def _mirror(self, rows: Array, first_row: int) -> None:

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 from mmhandoff.adapters.interface import (
     Encoder,
@@ -33,6 +35,14 @@ from mmhandoff.transport.threads import outlast
 _BYTES_PER_PATCH = 2 * 3 * 16 * 16 * 4
 
 StoreBlock = Callable[[Array, int], None]  # with its first row
+
+
+@runtime_checkable
+class WritesInPlace(Protocol):
+    """An iterator from `Encoder.prepare` that can put all its rows in their slot itself."""
+
+    def write_into(self, rows: Array) -> Array:
+        """In place of iterating. It returns `rows`, or a view that knows their GPU."""
 
 
 class WholeItems:
@@ -69,11 +79,15 @@ class WholeItems:
             held.callback(share.release)
             estimate = grid.t * grid.h * grid.w * _BYTES_PER_PATCH
             share.resize(blocks.held_bytes if isinstance(blocks, HoldsPixels) else estimate)
-        tower = _Tower(blocks, grid.t, self._backend.model, store)
+        if isinstance(blocks, WritesInPlace):
+            pieces = [Piece(grid, partial(_write_in_place, blocks, store))]
+        else:
+            tower = _Tower(blocks, grid.t, self._backend.model, store)
+            pieces = [Piece(replace(grid, t=1), tower.step)] * grid.t
         return Plan(
             expansion=expansion,
-            pieces=(Piece(replace(grid, t=1), tower) for _ in range(grid.t)),
-            num_pieces=grid.t,
+            pieces=(piece for piece in pieces),
+            num_pieces=len(pieces),
             piece_bytes=0,
             decoder_bytes=0,
         )
@@ -89,8 +103,12 @@ class WholeItems:
     @staticmethod
     def run_tower(pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
         for piece, rows in zip(pieces, into, strict=True):
-            piece.pixels.step(len(rows))
+            piece.pixels(rows)
         return into
+
+
+def _write_in_place(pending: WritesInPlace, store: StoreBlock, rows: Array) -> None:
+    store(pending.write_into(rows), 0)
 
 
 class _Tower:
@@ -105,8 +123,9 @@ class _Tower:
         self._store = store
         self._num_asked = self._num_stored = 0  # rows
 
-    def step(self, cells: int) -> None:
+    def step(self, place: Array) -> None:
         """A block is stored whole and at once, since the back end may then reuse its memory."""
+        cells = len(place)
         self._num_asked += cells
         if self._num_asked <= self._num_stored:
             return
