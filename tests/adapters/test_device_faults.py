@@ -1,8 +1,5 @@
 """A fault that torch raises ends its request, and the service only if the device is lost."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -38,15 +35,3 @@ async def test_only_a_fault_that_lasts_is_the_engines_death(qwen, files, monkeyp
         monkeypatch.setattr(torch.cpu, "synchronize", raising(torch.AcceleratorError(ILLEGAL)))
         with refused("engine.dead", ILLEGAL, kind=UnavailableError):
             await client.chat(ask(image(files.picture(1)))).result()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_real_assertion_on_the_device_is_lasting():
-    program = (
-        "import torch\n"
-        "from mmhandoff.adapters.transformers.device import watching\n"
-        "with watching(torch.device('cuda')):\n"
-        "    torch.zeros(1, device='cuda')[torch.tensor([9], device='cuda')].cpu()\n"
-    )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "engine.dead" in done.stderr

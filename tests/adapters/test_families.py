@@ -93,20 +93,6 @@ async def test_bfloat16_works_and_keeps_positions_past_256_exact(qwen, files):
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.1)  # 8 bits of mantissa
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("rate", [0, 0.5])
-async def test_both_halves_match_on_a_gpu(qwen, files, rate, monkeypatch):
-    monkeypatch.setattr(
-        torch.backends.cudnn, "allow_tf32", False
-    )  # the patch convolution's default
-    settings, request = {"device": "cuda", "dtype": "float32"}, files.mixed(video_pruning_rate=rate)
-    engine = qwen.new_engine(**settings, chunk_tokens=16, prefix_cache_bytes=40 * 1280)
-    async with here(qwen.new_encoder(**settings), engine) as client:
-        answers = [await client.chat(request).result() for _ in range(2)]
-    assert [answer.usage.cached_tokens for answer in answers] == [0, 40]
-    assert [differences(answer, qwen.oracle.answer(request)) for answer in answers] == [[], []]
-
-
 def resaved(qwen, folder, change):
     shutil.copytree(qwen.folder, folder, dirs_exist_ok=True)
     weights = read_weights(folder)

@@ -26,7 +26,7 @@ _NUM_IMAGES, _CALLERS, _ROUNDS = 256, 16, 2
 _TOWER = {"hidden_size": 128, "intermediate_size": 512, "depth": 6}
 
 
-def _jpeg(seed):
+def jpeg(seed):
     Image.fromarray(noise(seed, 56, 56)).resize((448, 448)).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
 
@@ -45,12 +45,12 @@ def _in_batches(oracle, files):
     return rows, in_tower
 
 
-def _requests(files):
+def cold_requests(files):
     salt = secrets.token_hex(8)  # keeps the cache cold
     return [ask({"type": "image", "image": data}, "What?", cache_salt=salt) for data in files]
 
 
-async def _by_callers(client, requests):
+async def by_callers(client, requests):
     waiting = iter(requests)
 
     async def caller():
@@ -70,7 +70,7 @@ async def _verify(client, requests, expected):
 
 
 async def measure():
-    files, cores = list(map(_jpeg, range(_NUM_IMAGES))), len(os.sched_getaffinity(0))
+    files, cores = list(map(jpeg, range(_NUM_IMAGES))), len(os.sched_getaffinity(0))
     torch.set_num_threads(cores)
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
@@ -78,15 +78,15 @@ async def measure():
         with services.service("encoder", folder, "--device=cpu", threads=cores, log=DEVNULL) as own:
             async with AsyncClient(encoder=own.address) as client:
                 _in_batches(oracle, files[:_CALLERS])
-                await _by_callers(client, _requests(files[:_CALLERS]))
+                await by_callers(client, cold_requests(files[:_CALLERS]))
                 for _ in range(_ROUNDS):
                     began = time.perf_counter()
                     expected, in_tower = _in_batches(oracle, files)
                     seconds["hf_batched"].append(time.perf_counter() - began)
                     seconds["hf_batched_tower"].append(in_tower)
                     await asyncio.sleep(0.5)  # for idle threads to stop spinning
-                    requests, began = _requests(files), time.perf_counter()
-                    await _by_callers(client, requests)
+                    requests, began = cold_requests(files), time.perf_counter()
+                    await by_callers(client, requests)
                     seconds["encode_images"].append(time.perf_counter() - began)
                 await _verify(client, requests, expected)
     return {"median_ms": {name: statistics.median(each) * 1000 for name, each in seconds.items()}}

@@ -1,5 +1,7 @@
 """The real services around the synthetic back ends."""
 
+import os
+
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.core import Limits
 from tests.support import services, synthetic
@@ -27,7 +29,7 @@ class Rig:
         flags = ["--engine=synthetic", *flags]
         if kind == "encoder":
             flags = ["--inline-bytes=0", "--bulk-listen=127.0.0.1:0", *flags]
-        path = f"{self.folder}:{services.ROOT}"
+        path = f"{self.folder}:{services.ROOT}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
         return services.service(kind, self.folder, *flags, PYTHONPATH=path, **options)
 
     def expected(self, *recipes):

@@ -20,7 +20,8 @@ from mmhandoff.server.encoder.service import serve as serve_encoder
 from mmhandoff.server.prefill.service import serve as serve_prefill
 from mmhandoff.server.settings import EncoderSettings, PrefillSettings
 
-MMHANDOFF = str(Path(sys.executable).with_name("mmhandoff"))
+# `make test-gpu` brings a command of its own, since mmhandoff may not be installed.
+MMHANDOFF = os.environ.get("TESTED_COMMAND") or str(Path(sys.executable).with_name("mmhandoff"))
 ROOT = Path(__file__).parents[2]
 UCX_ON_LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
 

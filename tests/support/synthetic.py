@@ -33,6 +33,7 @@ def install(folder, width, dtype="bfloat16"):
     (metadata / "entry_points.txt").write_text(
         f"[mmhandoff.encoders]\nsynthetic = {__name__}:Encoder\n"
         "pieces = tests.support.pieces:Encoder\n"
+        "on_device = tests.gpu.tower:Encoder\n"
         f"[mmhandoff.engines]\nsynthetic = {__name__}:Engine\n"
     )
     return folder

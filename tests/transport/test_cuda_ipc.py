@@ -1,5 +1,5 @@
 """CUDA IPC between real processes and through NVIDIA's real bindings. The driver is a stand-in,
-except in the last test, which needs a GPU.
+which these tests reach into. Those that a real one can run too are in tests/gpu.
 """
 
 import asyncio
@@ -12,22 +12,17 @@ import pytest
 
 from mmhandoff.client import AsyncClient
 from mmhandoff.v1.tensor_pb2 import Location
-from tests.support import services
-from tests.support.oracle import differences
+from tests.support.cuda import FLAGS, after_the_exporter_ends, build_stand_in
 from tests.support.refusals import refused
 from tests.support.services import eventually, until_nothing_is_held
 from tests.support.synthetic import recipe, request
 
-FLAGS = "--cuda-ipc", f"--max-held-bytes={64 << 20}"
 VIDEO = recipe(256, steps=8)
 
 
 @pytest.fixture
 def driver(tmp_path):
-    source, library = Path(__file__).with_name("cuda_stand_in.c"), tmp_path / "libcuda.so.1"
-    name = f"-Wl,-soname,{library.name}"
-    subprocess.run(["cc", "-shared", "-fPIC", name, source, "-o", library, "-ldl"], check=True)
-    return {"LD_LIBRARY_PATH": str(tmp_path), "STAND_IN_GPU": str(tmp_path)}
+    return build_stand_in(tmp_path)
 
 
 @asynccontextmanager
@@ -118,85 +113,6 @@ for fault.value in map(int, sys.argv[1:]):
     assert rules == ["engine.dead"] * len(lasting) + ["fetch.cuda_failed"] * 2
 
 
-EXPORTER = """
-import sys
-import numpy as np
-from mmhandoff.transport.arena import Slot
-from mmhandoff.transport.cuda_ipc import CudaIpcSender
-from mmhandoff.transport.gpu import Gpu
-
-gpu, slot = Gpu(0), Slot(0, 128, 1, None)
-sender = CudaIpcSender(gpu, 128)
-sender.stamp(slot, 1), sender.write(slot, 0, np.ones((1, 4), np.float32))
-if sys.argv[1] == "unsigned":  # as 0.1.0 leaves it
-    zeros = np.zeros(56, np.uint8)
-    gpu.copy(sender._base, zeros.ctypes.data, zeros.nbytes)
-print(sender.locate(slot).SerializeToString().hex(), flush=True)
-input()
-"""
-IMPORTER = """
-import os, subprocess, sys
-import numpy as np
-from mmhandoff.core import TensorHandle, UnavailableError
-from mmhandoff.transport.cuda_ipc import CudaIpcReceiver
-from mmhandoff.transport.gpu import Gpu
-from mmhandoff.v1.tensor_pb2 import Location
-
-code, case = sys.argv[1:]
-pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-exporter = subprocess.Popen([sys.executable, "-c", code, case], **pipes)
-gpu, found = Gpu(1), np.zeros(4, np.float32)
-location = Location.FromString(bytes.fromhex(exporter.stdout.readline()))
-mapped = CudaIpcReceiver(gpu).map(location, TensorHandle("float32", (1, 4)))
-
-def read():
-    gpu.copy(found.ctypes.data, mapped.rows, found.nbytes)
-
-def end_exporter():
-    exporter.kill()
-    os.waitid(os.P_PID, exporter.pid, os.WEXITED | (0 if case == "reaped" else os.WNOWAIT))
-
-def copy_and_end(*arguments, copy=gpu._driver.cuMemcpyAsync):
-    gpu._driver.cuMemcpyAsync = copy
-    return copy(*arguments), end_exporter()
-
-read(), print(found.sum())
-if case == "during a copy":
-    gpu._driver.cuMemcpyAsync = lambda *arguments: copy_and_end(*arguments)[0]
-else:
-    end_exporter()
-for attempt in (read, mapped.verify, lambda: gpu.allocate(1)):
-    try:
-        attempt(), print("ok")
-    except UnavailableError as error:
-        print(error.rule)
-"""
-
-
-@pytest.mark.parametrize("case", ["reaped", "a zombie", "during a copy", "unsigned"])
-def test_the_memory_of_an_encoder_that_has_ended_is_not_read(driver, case):
-    """The last is the negative control: an encoder that does not say who it is still works."""
-    command = [sys.executable, "-c", IMPORTER, EXPORTER, case]
-    total, *outcomes = subprocess.check_output(command, env=driver, text=True).split()
-    survived = ["fetch.encoder_lost", "fetch.encoder_lost", "ok"]
-    assert (total, outcomes) == ("4.0", ["engine.dead"] * 3 if case == "unsigned" else survived)
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-async def test_a_model_answers_as_in_one_process_pruned_and_after_a_hit(
-    qwen, files, driver, device
-):
-    import torch
-
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("it needs a GPU")
-    flags = *FLAGS, f"--device={device}", "--dtype=float32"
-    environment = driver if device == "cpu" else {"NVIDIA_TF32_OVERRIDE": "0"}
-    chunks = ["--chunk-tokens=7"]
-    with services.both(qwen.folder, *flags, prefill_flags=chunks, **environment) as addresses:
-        async with AsyncClient(**addresses) as client:
-            for body in (files.mixed(), files.mixed(video_pruning_rate=0.5)):
-                answer = await client.chat(body).result()
-                assert differences(answer, qwen.oracle.answer(body)) == []
-                assert answer.timings["transport"] == "cuda_ipc"
-    assert answer.usage.cached_tokens
+def test_reading_an_exporter_that_has_ended_is_a_lasting_fault_on_the_stand_in(driver):
+    """The negative control for tests/gpu. An encoder that does not say who it is, is still read."""
+    assert after_the_exporter_ends("unsigned", driver) == ["engine.dead"] * 3
