@@ -17,38 +17,38 @@ _TAKEN_ALONE = ("trl", "torch", "torchvision")
 
 
 def lacking(wanted=("mmhandoff[transformers,cuda]", *_OF_TESTS)):
-    """Each requirement that is absent or too old, and each absent need of those that are here."""
+    """Each requirement that is not met, and likewise the needs of those that are."""
     try:
         from packaging.requirements import Requirement
     except ImportError:
         return ["packaging"]
     found, seen = {}, set()
 
-    def visit(text, is_ours, extras=("",)):
+    def visit(text, extras=("",)):
         need = Requirement(text)
         applies = not need.marker or any(need.marker.evaluate({"extra": e}) for e in extras)
-        if not applies or need.name.startswith(_UNUSED) or (text, is_ours) in seen:
+        if not applies or need.name.startswith(_UNUSED) or text in seen:
             return
-        seen.add((text, is_ours))
+        seen.add(text)
         if need.name == "mmhandoff":
             own = PROJECT["project"]
             for group in [own["dependencies"], *map(own["optional-dependencies"].get, need.extras)]:
                 for each in group:
-                    visit(each, True)
+                    visit(each)
             return
         try:
             installed = metadata.distribution(need.name)
         except metadata.PackageNotFoundError:
             found.setdefault(need.name, f"{need.name}{need.specifier}")
             return
-        if is_ours and not need.specifier.contains(installed.version, prereleases=True):
+        if not need.specifier.contains(installed.version, prereleases=True):
             found[need.name] = f"{need.name}{need.specifier}  # it has {installed.version}"
         elif need.name not in _TAKEN_ALONE:
             for each in installed.requires or ():
-                visit(each, False, ("", *need.extras))
+                visit(each, ("", *need.extras))
 
     for text in wanted:
-        visit(text, True)
+        visit(text)
     return sorted(found.values())
 
 
