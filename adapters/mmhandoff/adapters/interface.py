@@ -265,6 +265,14 @@ class HoldsPixels(Protocol):
 
 
 @runtime_checkable
+class WritesInPlace(Protocol):
+    """An iterator from `Encoder.prepare` that can put all its rows in their slot itself."""
+
+    def write_into(self, rows: Array) -> Array:
+        """In place of iterating. It returns `rows`, or a view that knows their GPU."""
+
+
+@runtime_checkable
 class DeclaresSampling(Protocol):
     """An `Engine` that honours more of `Sampling` than 0.1.0 had. Its service refuses the rest."""
 

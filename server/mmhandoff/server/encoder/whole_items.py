@@ -8,7 +8,6 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, runtime_checkable
 
 from mmhandoff.adapters.interface import (
     Encoder,
@@ -20,6 +19,7 @@ from mmhandoff.adapters.interface import (
     Piece,
     Plan,
     SampledVideo,
+    WritesInPlace,
 )
 from mmhandoff.core.errors import InternalError
 from mmhandoff.core.limits import Limits
@@ -35,14 +35,6 @@ from mmhandoff.transport.threads import outlast
 _BYTES_PER_PATCH = 2 * 3 * 16 * 16 * 4
 
 StoreBlock = Callable[[Array, int], None]  # with its first row
-
-
-@runtime_checkable
-class WritesInPlace(Protocol):
-    """An iterator from `Encoder.prepare` that can put all its rows in their slot itself."""
-
-    def write_into(self, rows: Array) -> Array:
-        """In place of iterating. It returns `rows`, or a view that knows their GPU."""
 
 
 class WholeItems:
