@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.gpu import __main__ as command
-from tests.gpu import checkout, machine, table
+from tests.gpu import checkout, machine, table, transfer
 from tests.support.services import ROOT
 
 
@@ -71,6 +72,17 @@ def test_only_a_gpu_gives_figures(tmp_path, monkeypatch, device, ran_on, note):
     monkeypatch.setenv(table.FILE, str(path := tmp_path / "rows"))
     table.add_timed("rows", [0.001, 0.009, 0.002], ("one copy", [0.0005]), uses_driver=True)
     assert table.read(path) == [("rows", ran_on, "passed", note)]
+
+
+@pytest.mark.parametrize(("size", "has_room"), [(64 << 20, False), (2 << 30, True), (0, True)])
+def test_a_small_dev_shm_is_done_without_and_the_table_says_so(
+    tmp_path, monkeypatch, size, has_room
+):
+    usage = SimpleNamespace(total=size, free=size)
+    monkeypatch.setattr(transfer.shutil, "disk_usage", lambda _: usage)
+    folder, caveat = transfer.folder_for_slots(tmp_path)
+    assert folder == ("/dev/shm" if has_room else str(tmp_path))
+    assert ("/dev/shm is too small" in caveat) != has_room
 
 
 def test_a_step_that_fails_or_hangs_is_reported(tmp_path):

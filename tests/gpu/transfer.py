@@ -5,6 +5,7 @@ value is compared afterwards.
 """
 
 import asyncio
+import shutil
 import tempfile
 import time
 from collections import defaultdict
@@ -29,9 +30,18 @@ from tests.support.synthetic import recipe, request
 CELLS, STEPS, WIDTH = 594, 20, 16384  # ten seconds of 720p on Qwen3-VL-8B
 ROUTES = {"cuda_ipc": "by CUDA IPC", "shared_memory": "through the host"}
 _ROUNDS = 9 if DEVICE == "cuda" else 1  # after one that warms every buffer
-_ROOM = f"--max-held-bytes={1 << 30}"
+_HELD_BYTES = 1 << 30  # by each encoder
+_ROOM = f"--max-held-bytes={_HELD_BYTES}"
 _FLAGS = "--engine=on_device", f"--device={DEVICE}", "--cache-bytes=0", _ROOM
 _synchronize = torch.get_device_module(DEVICE).synchronize
+
+
+def folder_for_slots(spare):
+    """With words for the table. A container's /dev/shm has 64 MB unless it was given more."""
+    usage = shutil.disk_usage(usual := IntakeSettings().shm_dir)
+    if not usage.total or usage.free >= len(ROUTES) * _HELD_BYTES:  # with no limit, it has zeros
+        return usual, ""
+    return str(spare), f" ({usual} is too small, so slots are in {spare.parent})"
 
 
 def wide_engine(folder):
@@ -86,13 +96,16 @@ async def main():
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         rig, routes, seconds = Rig(folder, WIDTH), {}, defaultdict(list)
+        shm_dir, caveat = folder_for_slots(folder)
+        shared = "encoder", *_FLAGS, f"--shm-dir={shm_dir}"
         encoders = {
-            name: stack.enter_context(rig.process("encoder", *_FLAGS, *flags))
+            name: stack.enter_context(rig.process(*shared, *flags))
             for name, flags in zip(ROUTES, (["--cuda-ipc"], []), strict=True)
         }
         engine = wide_engine(folder / "model")
         for name, encoder in encoders.items():
-            settings = IntakeSettings(transport=name, gpu=0 if name == "cuda_ipc" else None)
+            gpu = 0 if name == "cuda_ipc" else None
+            settings = IntakeSettings(transport=name, gpu=gpu, shm_dir=shm_dir)
             routes[name] = (
                 await stack.enter_async_context(AsyncClient(encoder=encoder.address)),
                 open_intake(settings, stack.enter_context(ExitStack())),
@@ -103,7 +116,7 @@ async def main():
                 gate = folder / f"{name}-{seed}"
                 seconds[name].append(await tower_to_engine(*route, engine, name, gate, seed))
         for name, words in ROUTES.items():
-            title = f"389 MB, tower to engine {words}"
+            title = f"389 MB, tower to engine {words}{caveat}"
             table.add_timed(title, seconds[name][1:], baseline, uses_driver=name == "cuda_ipc")
 
 
