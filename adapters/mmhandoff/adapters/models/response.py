@@ -34,9 +34,9 @@ def find_template(own: Template | None, model_type: str | None) -> Template | No
     from transformers.cli.serving.utils import get_response_template
 
     tokenizer = SimpleNamespace(response_template=own)
-    found: Template | None = get_response_template(
-        tokenizer, SimpleNamespace(model_type=model_type)
-    )
+    config = SimpleNamespace(model_type=model_type)
+    config.config = config  # the release that SGLang pins takes a model in its place
+    found: Template | None = get_response_template(tokenizer, config)
     return found
 
 
@@ -66,7 +66,7 @@ class ResponseFormat:
         return lambda: Parser(self, prefix, tools)
 
     def outline(self, with_calls: bool) -> Template:
-        """The template with every part left as text, and each call's delimiters kept."""
+        """The template with every part left as text, and each call's opening kept."""
         fields: dict[str, Any] = {}
         for name, given in self.template["fields"].items():
             opening, closing = _pattern(given, "open"), _pattern(given, "close")
@@ -80,10 +80,10 @@ class ResponseFormat:
                 fields[name]["transform"] = "{content}"
             elif with_calls:
                 fields[name] = {
-                    "open_pattern": f"(?P<_open>{opening})(?P<_close>)",
-                    **({"close_pattern": f"(?P<_close>{closing})"} if closing else {}),
+                    "open_pattern": f"(?P<_open>{opening})",
+                    **({"close_pattern": closing} if closing else {}),
                     "content_args": {"strip": False},
-                    "transform": ["{_open}", "{content}", "{_close}"],
+                    "transform": ["{_open}", "{content}"],
                 }
         return {"start_anchor_pattern": self._anchor.pattern, "fields": fields or {"content": {}}}
 
@@ -108,20 +108,24 @@ class Parser:
         self._is_after_markup = False
         self._space = ""  # which may turn out to end the reasoning
         self._num_from_prompt = 0  # characters that the stream still holds, and must not send
+        self._since_last_call = prefix
         outline = form.outline(with_calls=bool(tools))
         self._stream = ResponseParser(outline, prefix=prefix)
         self._read(self._stream.initial_events)
         self._space = ""
         _, held = ResponseParser(outline, prefix=prefix).finalize()
-        self._num_from_prompt = sum(len("".join(texts)) for _, texts in _parts(held))
+        unsent = self._since_last_call
+        self._num_from_prompt = sum(len("".join(texts)) for _, texts in self._parts(held))
+        self._since_last_call = unsent
 
     def push(self, text: str, is_last: bool) -> Parsed:
+        self._since_last_call += text
         events = self._stream.feed(text) if text else []
         return self._read([*events, *self._stream.finalize()[1]] if is_last else events)
 
     def _read(self, events: Sequence[Event]) -> Parsed:
         parsed = Parsed()
-        for name, texts in _parts(events):
+        for name, texts in self._parts(events):
             if not texts:
                 self._is_after_markup, self._space, self._num_from_prompt = True, "", 0
                 continue
@@ -142,6 +146,26 @@ class Parser:
             else:
                 parsed.text += new
         return parsed
+
+    def _parts(self, events: Sequence[Event]) -> Iterator[tuple[str, Sequence[str]]]:
+        """By field: text; or a call's opening, body and closing; or none, at reasoning's edges."""
+        for event in events:
+            name, kind = event["field"], event["type"]
+            if name == _CALLS and kind == "region_close":
+                yield name, [*event["value"], self._closing_after("".join(event["value"]))]
+            elif name != _CALLS and kind == "region_chunk":
+                yield name, [event["text"]]
+            elif name in _REASONING:
+                yield name, []
+
+    def _closing_after(self, call: str) -> str:
+        """Empty if it was cut off. The stream reports it only in releases newer than SGLang's."""
+        closing = _pattern(self._template["fields"][_CALLS], "close")
+        pattern = rf"{regex.escape(call)}\K(?:{closing})"
+        if not (found := regex.search(pattern, self._since_last_call, regex.DOTALL)):
+            return ""
+        self._since_last_call = self._since_last_call[found.end() :]
+        return str(found[0])
 
     def _calls(self, opening: str, body: str, closing: str) -> list[tuple[str, str]]:
         """Empty unless the text is wholly made of calls of the request's tools."""
@@ -170,18 +194,6 @@ class Parser:
         as_json = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         as_json.encode()  # raises for half of a surrogate pair, which no message can carry
         return name, as_json
-
-
-def _parts(events: Sequence[Event]) -> Iterator[tuple[str, Sequence[str]]]:
-    """By field: some text; or a call's opening, body and closing; or none, at reasoning's edges."""
-    for event in events:
-        name, kind = event["field"], event["type"]
-        if name == _CALLS and kind == "region_close":
-            yield name, event["value"]
-        elif name != _CALLS and kind == "region_chunk":
-            yield name, [event["text"]]
-        elif name in _REASONING:
-            yield name, []
 
 
 def _pattern(spec: Mapping[str, Any], name: str) -> str:
