@@ -49,6 +49,15 @@ proto: $(READY) $(PROTOC)
 # Suites with environments of their own.
 include $(wildcard tests/*/targets.mk)
 
+# A new environment that borrows from .venv whatever it does not install itself, such as 5 GB of
+# torch. Its own packages come first on the path, and pip changes nothing outside it.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+define borrowing
+	$(BIN)/python -m venv --clear $(1)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$($(1)/bin/python $(SITE))/borrowed.pth"
+endef
+
 define generate
 	mkdir -p $(1)
 	build/protoc/bin/python -m grpc_tools.protoc -I proto --python_out=$(1) $(PROTOS)

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from unittest.mock import patch
 
-from mmhandoff.adapters.vllm.engine import set_environment
+from mmhandoff.adapters.shared.launch import set_defaults
+from mmhandoff.adapters.vllm.engine import ENVIRONMENT
 from mmhandoff.server import backends
 from mmhandoff.server.settings import PrefillSettings
 from tests.support.refusals import refused
@@ -29,7 +30,7 @@ def test_a_missing_engine_names_its_extra(tmp_path):
 
 def test_vllm_is_kept_on_loopback_and_silent_by_default():
     with patch.dict(os.environ, clear=True):
-        set_environment()
+        set_defaults(ENVIRONMENT)
         assert os.environ["VLLM_HOST_IP"] == "127.0.0.1"
         assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
         assert os.environ["VLLM_NO_USAGE_STATS"] == os.environ["DO_NOT_TRACK"] == "1"
@@ -37,6 +38,6 @@ def test_vllm_is_kept_on_loopback_and_silent_by_default():
 
 def test_an_operators_choice_is_not_undone_by_a_related_default():
     with patch.dict(os.environ, clear=True, VLLM_HOST_IP="127.0.0.2", VLLM_NO_USAGE_STATS="0"):
-        set_environment()
+        set_defaults(ENVIRONMENT)
         assert os.environ["VLLM_HOST_IP"] == "127.0.0.2"
         assert not {"GLOO_SOCKET_IFNAME", "DO_NOT_TRACK"} & os.environ.keys()

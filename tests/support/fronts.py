@@ -37,8 +37,19 @@ def with_data_urls(value):
         return value
     if (url := value.get("url")) and ":" not in url:
         kind = "video/mp4" if url.endswith(".mp4") else "image/png"
-        return {"url": f"data:{kind};base64,{base64.b64encode(Path(url).read_bytes()).decode()}"}
+        content = base64.b64encode(Path(url).read_bytes()).decode()
+        return value | {"url": f"data:{kind};base64,{content}"}
     return {name: with_data_urls(each) for name, each in value.items()}
+
+
+def as_response(url):
+    parts = [{"type": "input_image", "image_url": url, "detail": "auto"}]
+    return [{"role": "user", "content": [*parts, {"type": "input_text", "text": "What is this?"}]}]
+
+
+def as_message(url):
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    return [turn("user", {"type": "image", "source": source}, "What is this?")]
 
 
 def long_clip(files, seed):

@@ -19,8 +19,11 @@ class Greedy:
         return [float(at[token]) for at, token in zip(logprobs, self.token_ids, strict=True)]
 
 
-def greedy_answer(oracle, request, end_ids, barred=None):
-    """`barred` is what `min_tokens` rules out, if not every token that could end the answer."""
+def greedy_answer(oracle, request, end_ids, barred=None, prompt_repeats=True):
+    """`barred` is what `min_tokens` rules out, if not every token that could end the answer.
+
+    Without `prompt_repeats`, `repetition_penalty` counts only the answer's tokens.
+    """
     inputs = oracle.inputs(request)
     prompt, stops = inputs["input_ids"][0].tolist(), request.get("stop_token_ids", [])
     min_tokens, raw, adjusted = request.get("min_tokens", 0), [], []
@@ -29,7 +32,7 @@ def greedy_answer(oracle, request, end_ids, barred=None):
         answer, scores = ids[0, len(prompt) :].tolist(), logits[0].clone()
         for token, bias in request.get("logit_bias", {}).items():
             scores[token] += bias
-        for token in {*prompt, *answer}:
+        for token in {*answer, *(prompt if prompt_repeats else ())}:
             scores[token] *= request.get("repetition_penalty", 1) ** -scores[token].sign()
         for token in set(answer):
             scores[token] -= request.get("frequency_penalty", 0) * answer.count(token)

@@ -65,6 +65,12 @@ def service(kind, model, *flags, core=None, **options):
     return Process([*command, "--drain-seconds=0", *flags], **options)
 
 
+def encoder_from_main(folder, *flags):
+    """From the main environment, whose transformers is newer than an engine's."""
+    command = [ROOT / ".venv/bin/mmhandoff", "encoder", "--model", folder, "--device=cpu"]
+    return Process([*command, "--listen=127.0.0.1:0", "--inline-bytes=0", *flags])
+
+
 @contextmanager
 def both(model, *flags, encoder_flags=(), prefill_flags=(), **options):
     """The keyword arguments of a client. No rows go inline, so all of them are fetched."""

@@ -21,19 +21,12 @@ from mmhandoff.adapters.vllm import describe, render
 from mmhandoff.adapters.vllm.target import without_tower
 from mmhandoff.cli.run import DEFAULT_MODEL
 from mmhandoff.client import Client
-from tests.support import services, tiny_models
+from tests.support import newer_oracle, services, tiny_models
 from tests.support.oracle import TOLERANCE, Oracle
-from tests.vllm import newer_oracle
 from tests.vllm.environment import SMALL
 
 _NAMES = map(str, count())
 BOTH_WAYS = {"attention_backend": "CUSTOM"}  # see platform/torch_platform/both_ways.py
-
-
-def encoder_of(folder, *flags):
-    """From the main environment, whose transformers is newer than vLLM allows."""
-    command = [services.ROOT / ".venv/bin/mmhandoff", "encoder", "--model", folder, "--device=cpu"]
-    return services.Process([*command, "--listen=127.0.0.1:0", "--inline-bytes=0", *flags])
 
 
 class Model:
@@ -43,7 +36,9 @@ class Model:
             model_folder(DEFAULT_MODEL) if is_real else tiny_models.build(folder, family, **sizes)
         )
         self.family, self.dtype = family, dtype
-        self.encoder = encoder_of(self.folder, f"--dtype={dtype}", "--bulk-listen=127.0.0.1:0")
+        self.encoder = services.encoder_from_main(
+            self.folder, f"--dtype={dtype}", "--bulk-listen=127.0.0.1:0"
+        )
 
     @cached_property
     def oracle(self):

@@ -12,14 +12,11 @@ import anthropic
 import openai
 import psutil
 import pytest
-from aiohttp import web
 from tokenizers import Tokenizer
 
 from tests.support import services
-from tests.support.chats import turn
 from tests.support.fronts import Front
 from tests.support.meters import Meters
-from tests.vllm.bench import encoder_of
 from tests.vllm.environment import SMALL
 
 VLLM = Path(sys.executable).with_name("vllm")
@@ -51,16 +48,6 @@ def plain_line(folder, **settings):
     return [str(folder), *words]
 
 
-def as_response(url):
-    parts = [{"type": "input_image", "image_url": url, "detail": "auto"}]
-    return [{"role": "user", "content": [*parts, {"type": "input_text", "text": "What is this?"}]}]
-
-
-def as_message(url):
-    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
-    return [turn("user", {"type": "image", "source": source}, "What is this?")]
-
-
 async def stamp(request, call_next):
     """An operator's own middleware."""
     response = await call_next(request)
@@ -71,7 +58,9 @@ async def stamp(request, call_next):
 class Encoder(Meters):
     def __init__(self, folder, *flags):
         super().__init__([page := services.free_address()])
-        self.process = encoder_of(folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags)
+        self.process = services.encoder_from_main(
+            folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags
+        )
 
 
 class Server(Front):
@@ -145,41 +134,6 @@ def benchmark(url, model, folder, num_prompts, output_tokens, *flags):
         bench.process.communicate()
     result = json.loads((folder / "result.json").read_text())
     return result["completed"], result["failed"], result["total_output_tokens"]
-
-
-class MediaHost:
-    """Serves the tests' files. A download of /slow/NAME never ends."""
-
-    def __init__(self, folder):
-        self.address = services.free_address()
-        self.agents = []  # the User-Agent of each download
-        self._stalled = asyncio.Queue()
-        app = web.Application()
-        app.router.add_get("/slow/{name}", self._stall)
-        app.router.add_get("/{name}", self._send)
-        self._folder, self._runner = folder, web.AppRunner(app, handler_cancellation=True)
-
-    async def stalled(self):
-        await asyncio.wait_for(self._stalled.get(), 30)
-
-    def forget_stalls(self):
-        self._stalled = asyncio.Queue()
-
-    async def _stall(self, _):
-        self._stalled.put_nowait(None)
-        await asyncio.Event().wait()
-
-    async def _send(self, request):
-        self.agents.append(request.headers["User-Agent"])
-        return web.FileResponse(self._folder / request.match_info["name"])
-
-    async def __aenter__(self):
-        await self._runner.setup()
-        await web.TCPSite(self._runner, *self.address.split(":")).start()
-        return self
-
-    async def __aexit__(self, *_):
-        await self._runner.cleanup()
 
 
 @contextmanager

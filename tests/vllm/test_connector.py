@@ -8,16 +8,20 @@ from vllm.distributed.ec_transfer import get_ec_transfer
 
 from mmhandoff.adapters.vllm.inputs import _table_size
 from mmhandoff.client import Client
+from tests.support import services
 from tests.support.chats import ask, image, video
 from tests.support.layouts import edit
 from tests.support.services import eventually
-from tests.vllm.bench import Bench, Run, encoder_of
+from tests.vllm.bench import Bench, Run
 
 
 @pytest.fixture(scope="module")
 def doomed(qwen):
     """A client of a second encoder."""
-    with encoder_of(qwen.folder) as process, Client(encoder=process.address) as client:
+    with (
+        services.encoder_from_main(qwen.folder) as process,
+        Client(encoder=process.address) as client,
+    ):
         client.process, client.address = process.process, process.address
         yield client
 

@@ -11,9 +11,9 @@ from vllm.entrypoints.launchers.app import build_app
 from mmhandoff.adapters.models.hub import model_folder
 from mmhandoff.adapters.vllm.serve import MIDDLEWARE, parsers, with_handoff
 from mmhandoff.adapters.vllm.settings import Settings
+from mmhandoff.cli.engine_servers import Flags
 from mmhandoff.cli.main import app
 from mmhandoff.cli.options import DEFAULT_MODEL
-from mmhandoff.cli.vllm import Flags
 from tests.support import services
 from tests.support.refusals import refused
 from tests.vllm.served import plain_line

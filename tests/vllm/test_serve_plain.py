@@ -15,6 +15,7 @@ from tests.support import services
 from tests.support.certificates import issue
 from tests.support.chats import ask, image, video
 from tests.support.fronts import SCHEMA, WEATHER
+from tests.support.media_host import MediaHost
 from tests.vllm import served
 from tests.vllm.served import failing
 
@@ -53,7 +54,7 @@ async def front(checkpoint, fleet, tmp_path_factory):
 
 @pytest.fixture
 async def host(files):
-    async with served.MediaHost(files.folder) as running:
+    async with MediaHost(files.folder) as running:
         yield running
 
 

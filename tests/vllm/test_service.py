@@ -17,7 +17,6 @@ from tests.support.layouts import edit
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import differences
 from tests.support.refusals import refused
-from tests.vllm.bench import encoder_of
 from tests.vllm.environment import SMALL
 
 HELD_BYTES = 400_000  # a row is 1 KiB
@@ -34,7 +33,7 @@ def pair(qwen, tmp_path_factory):
     own = [f"--tls-ca={keys.ca}", f"--max-held-bytes={HELD_BYTES}", "--reserve-seconds=120"]
     own += ["--engine=vllm", f"--engine-args={json.dumps(SMALL)}", "--chunk-tokens=24"]
     with ExitStack() as stack:
-        encoder = stack.enter_context(encoder_of(qwen.folder, *both))
+        encoder = stack.enter_context(services.encoder_from_main(qwen.folder, *both))
         prefill = stack.enter_context(services.service("prefill", qwen.folder, *both, *own))
         addresses = {"encoder": encoder.address, "prefill": prefill.address}
         arguments = addresses | {"tls": Tls(**vars(keys)), "token": token}

@@ -72,7 +72,7 @@ class AsyncClient:
             try:
                 return await self._attempt(uploads, True, sampling, deadline, emit)
             except MMHandoffError as error:
-                if not uploads or not _has_lost_rows(error):
+                if not uploads or not has_lost_rows(error):
                     raise
                 _log.warning("encoding again after %s", error.rule)
                 # Without `early`, an encoder that has not seen the file plans again by itself.
@@ -213,7 +213,7 @@ class AsyncClient:
                     handoff, sampling, deadline, emit_and_let_go, encoded.timings
                 )
             except MMHandoffError as error:
-                if _has_lost_rows(error) and not isinstance(error, LeaseLostError):
+                if has_lost_rows(error) and not isinstance(error, LeaseLostError):
                     encoded._peer.mark_down()
                 raise
 
@@ -236,6 +236,6 @@ def _traced(name: str, request_id: str | None) -> AbstractContextManager[None]:
     return traced(f"mmhandoff.{name}", request_id and str(request_id))
 
 
-def _has_lost_rows(error: MMHandoffError) -> bool:
+def has_lost_rows(error: MMHandoffError) -> bool:
     is_passing = error.code in ("UNAVAILABLE", "DATA_LOSS")
     return isinstance(error, LeaseLostError) or (is_passing and error.rule.startswith("fetch."))

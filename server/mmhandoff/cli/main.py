@@ -21,11 +21,11 @@ from mmhandoff.cli import (
     diff,
     dynamo,
     encode,
+    engine_servers,
     gateway,
     inspect,
     run,
     serve,
-    vllm,
 )
 from mmhandoff.cli.flags import command
 from mmhandoff.cli.terminal import show_error
@@ -53,7 +53,8 @@ workers = typer.Typer(
 workers.command("encode")(command(dynamo.encode))
 workers.command("generate")(command(dynamo.generate))
 app.add_typer(workers, name="dynamo")
-app.add_typer(vllm.app, name="vllm")
+app.add_typer(engine_servers.vllm, name="vllm")
+app.add_typer(engine_servers.sglang, name="sglang")
 
 
 def main(on_error: Callable[[MMHandoffError], None] = show_error) -> None:

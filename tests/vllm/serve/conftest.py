@@ -5,6 +5,7 @@ import pytest
 from tests.support import services
 from tests.support.chats import ask, image
 from tests.support.fronts import with_data_urls
+from tests.support.media_host import MediaHost
 from tests.support.meters import Meters
 from tests.vllm import served
 
@@ -13,7 +14,7 @@ HELD_ROWS = 2048  # of 1 KiB each
 
 @pytest.fixture(scope="package")
 async def host(files):
-    async with served.MediaHost(files.folder) as running:
+    async with MediaHost(files.folder) as running:
         yield running
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
-from tests.support.fronts import WEATHER, with_data_urls
-from tests.vllm.served import as_message, as_response
+from tests.support.fronts import WEATHER, as_message, as_response, with_data_urls
 
 
 async def test_concurrent_chats_each_match_transformers(front, oracle, files):

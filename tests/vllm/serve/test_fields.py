@@ -7,9 +7,9 @@ import pytest
 from mmhandoff.client import AsyncClient
 from mmhandoff.core.envelope import to_json
 from tests.support.chats import ask, image, turn, video
-from tests.support.fronts import WEATHER, with_data_urls
+from tests.support.fronts import WEATHER, as_message, as_response, with_data_urls
 from tests.support.misleading import DAMAGED_PART, with_damaged_image
-from tests.vllm.served import as_message, as_response, failing
+from tests.vllm.served import failing
 
 STREAMED = pytest.mark.parametrize("stream", [False, True])
 

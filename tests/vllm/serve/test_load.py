@@ -5,9 +5,9 @@ import json
 
 from tests.support import services
 from tests.support.chats import ask, image, video
-from tests.support.fronts import with_data_urls
+from tests.support.fronts import as_message, as_response, with_data_urls
 from tests.vllm import served
-from tests.vllm.served import LONG, as_message, as_response, failing
+from tests.vllm.served import LONG, failing
 
 
 async def test_a_burst_past_the_encoders_limit_waits_its_turn(front, files):

@@ -3,9 +3,8 @@
 import pytest
 
 from tests.support.chats import ask, image, video
-from tests.support.fronts import uuids_alone, with_data_urls
+from tests.support.fronts import as_response, uuids_alone, with_data_urls
 from tests.support.misleading import with_mispredicted_videos
-from tests.vllm.served import as_response
 
 
 async def test_a_list_of_frames_is_a_video(front, oracle, files):

@@ -34,13 +34,21 @@ def placeholder_part(modality: str) -> dict[str, str]:
     return {"type": modality} | ({"audio": ""} if modality == "audio" else {})
 
 
+def arguments_of(processor: Any) -> frozenset[str]:
+    """Those that its template reads, and that a caller may give."""
+    own = inspect.signature(processor.apply_chat_template).parameters.keys() - {"documents"}
+    return frozenset(_get_template_variables(_source_of(processor)) - own - {"messages"})
+
+
+def _source_of(processor: Any) -> str:
+    source = processor.chat_template
+    return str(source["default"] if isinstance(source, Mapping) else source)
+
+
 class ChatTemplate:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
-        source = processor.chat_template
-        self._source: str = source["default"] if isinstance(source, Mapping) else source
-        own = inspect.signature(processor.apply_chat_template).parameters.keys() - {"documents"}
-        self._variables = _get_template_variables(self._source) - own - {"messages"}
+        self._source, self._variables = _source_of(processor), arguments_of(processor)
         self._unreported = dict.fromkeys(_OPTIONAL, True)
 
     def render(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mmhandoff.adapters.models.families import family_of, served_types
 from mmhandoff.adapters.models.unserved import UNSERVED
+from mmhandoff.adapters.shared.launch import require_interleaved
 from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, PREFIX, extensible
 from mmhandoff.core.errors import InvalidRequestError
 
@@ -90,16 +91,8 @@ def architecture_of(config: Mapping[str, Any]) -> str:
 def refuse_misread_config(config: Any) -> None:
     """Of a served type. vLLM would load such a checkpoint, but compute another model."""
     text, family = config.get_text_config(), family_of(config.model_type)
-    rope = getattr(text, "rope_parameters", None) or {}
-    interleaved = [rope] if family.interleaves_mrope else []
-    if config.model_type == "cohere_compass":  # it has a set for each kind of layer, or None
-        interleaved = [each for each in rope.values() if isinstance(each, Mapping)]
-    if not all(each.get("mrope_interleaved") for each in interleaved):
-        problem = (
-            'the rope parameters in config.json lack "mrope_interleaved": true; transformers '
-            "assumes it for this family, but vLLM would rotate by other axes"
-        )
-    elif config.model_type == "glm4v" and not getattr(text, "attention_bias", False):
+    require_interleaved(config, "vLLM")
+    if config.model_type == "glm4v" and not getattr(text, "attention_bias", False):
         problem = (
             'config.json lacks "attention_bias": true; transformers assumes it for this family, '
             "but vLLM would drop those weights"

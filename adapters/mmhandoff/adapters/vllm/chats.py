@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from vllm.renderers import hf
 from vllm.renderers.chat_utils import parse_chat_messages
@@ -19,7 +18,8 @@ from vllm.renderers.chat_utils.chat_message import (
 )
 from vllm.renderers.params import recursively_merge_kwargs
 
-from mmhandoff.core.errors import InvalidRequestError, LimitExceededError, NotAllowedError
+from mmhandoff.adapters.shared.refusals import own_template_only, require_allowed, unsupported
+from mmhandoff.core.errors import InvalidRequestError, LimitExceededError
 
 Entry = dict[str, Any]
 
@@ -66,11 +66,11 @@ def _item(part: Entry, kind: str, source: object, at: str) -> Entry:
         source = source.get("data") and f"data:;base64,{source['data']}"
     is_recalled = bool(uuid) and not source
     if not (modality := _MODALITIES.get(kind) or (is_recalled and _ONLY_EMPTY.get(kind))):
-        raise _unsupported(
+        raise unsupported(
             at, f"{at} has type {kind!r}, but media must be an image, video or audio file"
         )
     if not is_recalled and not (source and isinstance(source, str)):
-        raise _unsupported(at, f"{at} has no URL, and no uuid of media that was sent earlier")
+        raise unsupported(at, f"{at} has no URL, and no uuid of media that was sent earlier")
     name = f"{modality}_url"
     # The SDK refuses the keys that it does not know. vLLM ignores `detail`.
     others = {key: value for key, value in part.items() if key not in (kind, "detail")}
@@ -85,17 +85,16 @@ def encoder_request(
     config, tokenizer = renderer.model_config, renderer.get_tokenizer()
     arguments = params.get_apply_chat_template_kwargs()
     if arguments.pop("chat_template", None) is not None:
-        message = "chat_template cannot be used with media: the encoder renders the model's own"
-        raise _unsupported("chat_template", message)
+        raise own_template_only()
     media_config = config.get_multimodal_config()
     _require_few_enough(media, media_config.limit_per_prompt)
     for item in media:
-        _require_allowed(item[item["type"]]["url"], config.allowed_media_domains)
+        require_allowed(item[item["type"]]["url"], config.allowed_media_domains)
 
     template = hf.resolve_chat_template(tokenizer, None, None, model_config=config)
     conversation, embeddings, _ = parse_chat_messages(messages, config, content_format="openai")
     if embeddings:
-        raise _unsupported("messages", "prompt_embeds cannot be in one chat with media")
+        raise unsupported("messages", "prompt_embeds cannot be in one chat with media")
     has_developer = any(message["role"] == "developer" for message in conversation)
     if has_developer and not hf._detect_developer_role_support(template):
         conversation = hf._convert_developer_to_system(conversation)
@@ -114,11 +113,6 @@ def encoder_request(
         "media_io_kwargs": params.media_io_kwargs,
         "cache_salt": extras.get("cache_salt"),
     }
-
-
-def has_video(body: Mapping[str, Any]) -> bool:
-    lists = [each["content"] for each in body["messages"] if isinstance(each["content"], list)]
-    return any(part["type"] == "video_url" for parts in lists for part in parts)
 
 
 def _with_video_size(options: Entry) -> Entry:
@@ -162,17 +156,6 @@ def _require_few_enough(media: list[Entry], limits: Mapping[str, Any]) -> None:
             raise LimitExceededError("limit.items", message, "messages")
 
 
-def _require_allowed(url: str, domains: Sequence[str] | None) -> None:
-    """The encoder's own list applies as well, and alone to redirects."""
-    if not domains or url.lstrip()[:4].lower() != "http":
-        return
-    parts = urlsplit(url.strip())
-    # URL parsers disagree about where a host with a backslash ends.
-    if parts.hostname not in domains or "\\" in parts.netloc:
-        message = f"--allowed-media-domains does not list {parts.hostname!r:.100}"
-        raise NotAllowedError("media.host_not_allowed", message, "messages")
-
-
 def require_untouched(token_ids: Sequence[int], tokenizer: Any, params: Any) -> None:
     """Only the encoder writes a layout, so these options pass only if they would change nothing."""
     limit = params.truncate_prompt_tokens
@@ -183,11 +166,7 @@ def require_untouched(token_ids: Sequence[int], tokenizer: Any, params: Any) -> 
             f"truncate_prompt_tokens or truncation would cut this prompt of {len(token_ids)} "
             "tokens, and a prompt with media is never cut"
         )
-        raise _unsupported("truncate_prompt_tokens", message)
+        raise unsupported("truncate_prompt_tokens", message)
     if params.add_special_tokens and tokenizer.encode("", add_special_tokens=True):
         message = "add_special_tokens cannot be used with media: the encoder begins the prompt"
-        raise _unsupported("add_special_tokens", message)
-
-
-def _unsupported(field: str, message: str) -> InvalidRequestError:
-    return InvalidRequestError("request.unsupported", message, field)
+        raise unsupported("add_special_tokens", message)

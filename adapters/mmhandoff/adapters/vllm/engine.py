@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -11,8 +10,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from mmhandoff.adapters.interface import Backend, RowSource, Step, TimedRowSource
+from mmhandoff.adapters.shared.launch import ON_LOOPBACK, set_defaults, start_errors
+from mmhandoff.adapters.shared.sampling import bad_schema
 from mmhandoff.adapters.vllm import calls
-from mmhandoff.adapters.vllm.sampling import bad_schema, offered, sampling_params, steps
+from mmhandoff.adapters.vllm.sampling import offered, sampling_params, steps
 from mmhandoff.adapters.vllm.target import describe, without_tower
 from mmhandoff.core import shapes
 from mmhandoff.core.checked import CheckedHandoff
@@ -31,15 +32,9 @@ from mmhandoff.transport.threads import run_to_end
 _ASKING_SECONDS = 10.0  # the longest that an answer's end waits to learn what its fetch cost
 _NOT_COMPILED = "Invalid structured outputs:"  # of a schema that had passed vLLM's first check
 
-# If the operator has set the first variable of a group, none of that group is set here.
-_ENVIRONMENT = (
+ENVIRONMENT = (
     # Otherwise vLLM opens a socket to a public address to learn its own, and listens there.
-    {
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_LOOPBACK_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    },
+    {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", **ON_LOOPBACK},
     {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"},
     {"VLLM_LOGGING_STREAM": "ext://sys.stderr"},  # standard output is for the address
     {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},  # gRPC does not survive a fork
@@ -56,12 +51,12 @@ class VllmEngine:
     )
 
     def __init__(self, backend: Backend, intake: IntakeSettings | None = None) -> None:
-        set_environment()
+        set_defaults(ENVIRONMENT)
         from vllm import AsyncEngineArgs
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        try:
+        with start_errors("vLLM"):
             arguments = AsyncEngineArgs(**_arguments(backend, intake or IntakeSettings()))
             # It chooses the size of a step. With none, a large GPU gets a small one's.
             config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -71,11 +66,6 @@ class VllmEngine:
                 enable_log_requests=arguments.enable_log_requests,
                 disable_log_stats=arguments.disable_log_stats,
             )
-        except (MMHandoffError, ImportError):
-            raise
-        except Exception as error:  # it has no error type of its own for this
-            cause = " ".join(str(error).split())[:400] or repr(error)
-            raise InvalidRequestError("model.unloadable", f"vLLM did not start: {cause}") from None
         self.model = replace(self._target.model, name=backend.name)
         self.tokenizer = self._target.tokenizer
         # Its workers may have cut the context down to what their memory holds.
@@ -120,13 +110,14 @@ class VllmEngine:
                     yield output
         except MMHandoffError as error:
             if error.rule == "engine.refused" and _NOT_COMPILED in error.message:
-                raise bad_schema(error.message.partition(_NOT_COMPILED)[2]) from None
+                raise bad_schema("vLLM", error.message.partition(_NOT_COMPILED)[2]) from None
             # vLLM gives no cause for this or for a failed fetch, but the workers name the latter.
             has_no_cause = error.rule == "engine.request_failed" and error.__cause__ is None
             if has_no_cause and needs_rows:
                 await _raise_if_unmade(checked, rows)
             if has_no_cause and params.structured_outputs and self._target.has_worker_extension:
-                raise bad_schema("no token could continue the answer; see vLLM's log") from None
+                cause = "no token could continue the answer; see vLLM's log"
+                raise bad_schema("vLLM", cause) from None
             raise
 
     async def _credit(
@@ -178,13 +169,6 @@ async def _raise_if_unmade(checked: CheckedHandoff, rows: RowSource) -> None:
         raise
     except MMHandoffError:
         pass  # this fetch's own trouble, such as a full buffer, says nothing of the worker's
-
-
-def set_environment() -> None:
-    for group in _ENVIRONMENT:
-        if next(iter(group)) not in os.environ:
-            for name, value in group.items():
-                os.environ.setdefault(name, value)
 
 
 def _arguments(backend: Backend, intake: IntakeSettings) -> dict[str, Any]:

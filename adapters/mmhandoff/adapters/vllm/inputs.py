@@ -29,6 +29,7 @@ from vllm.multimodal.inputs import (
 
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.placement import extent, item_hashes, positions_through_next
+from mmhandoff.adapters.shared.rotary import RotaryTable
 from mmhandoff.adapters.vllm.plugin import ORDER, POSITIONS, ROWS
 from mmhandoff.adapters.vllm.stretches import STRETCH_ROWS, Stretch
 from mmhandoff.adapters.vllm.target import Target
@@ -59,7 +60,7 @@ def engine_input(
     features = _features(checked, target, rows)
     positions = positions_through_next(checked)
     if handoff.mrope:
-        _require_in_table(positions, target, max_tokens)
+        rotary_table(target).require_room(positions, max_tokens)
     if target.stock_model is not None:
         _require_same_positions(target.stock_model, token_ids, features, positions)
     elif handoff.mrope:
@@ -112,28 +113,9 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
             )
 
 
-def longest_answer(positions: Array, target: Target) -> int | None:
-    """None if the context ends first. But pruned rows keep their positions, which can outrun it.
-
-    `positions` are mRoPE's, through the first new token's. One past vLLM's rotary table kills it
-    on a CPU, and reads other memory on a GPU.
-    """
-    size = max(_table_size(target.model.name, target.model.family), target.context_tokens)
-    # The last token of an answer is not fed back, so it needs no position.
-    most = 0 if positions[:, :-1].max() >= size else size - int(positions[0, -1]) + 1
-    return most if most < target.context_tokens - (positions.shape[1] - 1) else None
-
-
-def _require_in_table(positions: Array, target: Target, max_tokens: int | None) -> None:
-    most = longest_answer(positions, target)
-    if most is not None and not 0 < (max_tokens or 0) <= most:
-        remedy = f"set max_tokens to {most} or less" if most else "shorten it"
-        raise LimitExceededError(
-            "limit.positions",
-            f"the pruned prompt's positions, with its answer's, would pass the last that vLLM has "
-            f"for this model; {remedy}",
-            "mrope.positions",
-        )
+def rotary_table(target: Target) -> RotaryTable:
+    size = _table_size(target.model.name, target.model.family)
+    return RotaryTable("vLLM", size, target.context_tokens)
 
 
 @cache

@@ -22,6 +22,7 @@ from vllm.entrypoints.serve.utils.api_utils import create_json_response
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.logger import init_logger
 
+from mmhandoff.adapters.shared.refusals import PASSING, reply_to
 from mmhandoff.adapters.vllm.calls import fetch_failure
 from mmhandoff.adapters.vllm.serve import refuse_unfit_flags
 from mmhandoff.client import AsyncEncoded
@@ -42,8 +43,6 @@ _OPENING_EVENT = re.compile(
     rb"|event: (message_start|response\.created|response\.in_progress)\n"
 )
 _ERROR_EVENT = re.compile(rb'data: \{"error"|event: error\n')
-_CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
-_PASSING = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
 
 # An early chat holds no turn at its encoder. With more of them, the engine has other work anyway.
 _MOST_EARLY = 16
@@ -103,15 +102,10 @@ class Exchange:
         """As an exception of vLLM's own, which each route puts in its API's shape."""
         if isinstance(error, errors.OverloadedError):
             self.retry_after = error.retry_after
-            return GracefulHTTPError(str(error), HTTPStatus.TOO_MANY_REQUESTS)
-        if isinstance(error, _CALLERS_FAULT) and not error.rule.startswith(("lease.", "setting.")):
-            return VLLMValidationError(str(error), parameter=error.field or None)
-        _log.error("%s", error)  # it may name addresses, which are not the caller's business
-        if isinstance(error, _PASSING):
-            message = f"{error.rule}: the media encoder is not available; try again"
-            return GracefulHTTPError(message, HTTPStatus.SERVICE_UNAVAILABLE)
-        message = f"{error.rule}: the media could not be handed off; see the server's log"
-        return GracefulHTTPError(message, HTTPStatus.INTERNAL_SERVER_ERROR)
+        status, message = reply_to(error, _log)
+        if status == HTTPStatus.BAD_REQUEST:
+            return VLLMValidationError(message, parameter=error.field or None)
+        return GracefulHTTPError(message, status)
 
 
 EXCHANGE: ContextVar[Exchange | None] = ContextVar("mmhandoff_exchange", default=None)
@@ -190,7 +184,7 @@ class _Reply:
             return self._is_replaced
         has_failed |= held[0]["status"] >= 500
         error = await self._cause() if has_failed else None
-        may_pass = not error or isinstance(error, (*_PASSING, errors.OverloadedError))
+        may_pass = not error or isinstance(error, (*PASSING, errors.OverloadedError))
         if has_failed and self._exchange in _early and may_pass:
             # An Encode that waits for its rows gets over a lost encoder, headers that misled, and a
             # worker whose room is held by chats that are still being encoded.

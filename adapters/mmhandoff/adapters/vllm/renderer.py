@@ -5,36 +5,27 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from vllm.inputs import tokens_input
 from vllm.renderers.hf import HfRenderer
 
+from mmhandoff.adapters.shared.encoders import Encoders
 from mmhandoff.adapters.vllm import chats
 from mmhandoff.adapters.vllm.inputs import engine_input
 from mmhandoff.adapters.vllm.middleware import EXCHANGE, Exchange
 from mmhandoff.adapters.vllm.serve import MIDDLEWARE
 from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.adapters.vllm.target import describe
-from mmhandoff.adapters.vllm.turns import Turns
-from mmhandoff.client import AsyncClient, Tls
 from mmhandoff.client.request import weight_of_body
 from mmhandoff.core.checked import check
 from mmhandoff.core.envelope import to_json
 from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.limits import NO_LIMITS
-from mmhandoff.core.tensor import Lease
-from mmhandoff.rpc.credentials import read_tokens
 from mmhandoff.rpc.offload import off_loop, weight_of
-from mmhandoff.transport.intake import encoder_channels
-
-# A burst waits its turn, as in stock vLLM. Two API servers then fit an encoder's default limit.
-_CALLS_PER_ENCODER = 32
-# A call lasts until the tower has finished, so chats with video must leave turns for the others.
-_VIDEO_CALLS_PER_ENCODER = 24
 
 
 class HandoffRenderer(HfRenderer):  # type: ignore[misc]
@@ -45,17 +36,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         if not settings.encoder:
             message = "--ec-transfer-config must name mmhandoff's connector, and an encoder for it"
             raise InvalidRequestError("setting.invalid", message)
-        encoder_channels(settings.intake)  # what the workers would refuse, once they had loaded
-        tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
-        self._settings = settings
-        self._turns, self._video_turns = Turns(_CALLS_PER_ENCODER), Turns(_VIDEO_CALLS_PER_ENCODER)
-        self._client = AsyncClient(
-            encoder=settings.encoder,
-            tls=None if tls == Tls() else tls,
-            token=next(iter(read_tokens(settings.token_file)), None),
-            local_files=False,
-            keepalive_seconds=settings.keepalive_seconds,
-        )
+        self._settings, self._encoders = settings, Encoders(settings)
         super().__init__(config, tokenizer)
 
     def warmup_mm(self) -> None:
@@ -103,7 +84,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         if fields["background"]:
             # It runs on after its response, when nothing would be left to release its leases.
             with closing(Exchange()) as brief:
-                handoff = await self._client.fetch(await self._encode(brief, body))
+                handoff = await self._encoders.client.fetch(await self._encode(brief, body))
         else:
             handoff = await self._encode(exchange, body)
         chats.require_untouched(handoff.token_ids, self.get_tokenizer(), tok_params)
@@ -126,13 +107,10 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         return prompt
 
     async def _encode(self, exchange: Exchange, body: Mapping[str, Any]) -> Handoff:
-        count = await self._client._encoders.count()
-        video_turn = self._video_turns.take(count) if chats.has_video(body) else nullcontext()
-        async with video_turn, self._turns.take(count):
-            exchange.hold(encoded := await self._client.encode(body, early=exchange.goes_early()))
-        if self._settings.allow_encoder:
-            return encoded.handoff
-        return _held_at(encoded.handoff, encoded._peer.address)
+        async with self._encoders.turn(body):
+            encoded = await self._encoders.client.encode(body, early=exchange.goes_early())
+            exchange.hold(encoded)
+        return self._encoders.handoff_of(encoded)
 
     def _input(self, handoff: Handoff, order: dict[str, Any] | None, max_tokens: int | None) -> Any:
         # The workers may have cut the context down to what their memory holds.
@@ -145,14 +123,3 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         return engine_input(
             checked, target, None, max_tokens, order | {"handoff": to_json(handoff)}
         )
-
-
-def _held_at(handoff: Handoff, address: str) -> Handoff:
-    """So that workers call the encoder as the operator named it, whatever it calls itself."""
-    items = (
-        replace(item, rows=replace(item.rows, source=replace(source, address=address)))
-        if isinstance(source := item.rows.source, Lease)
-        else item
-        for item in handoff.items
-    )
-    return replace(handoff, items=tuple(items))

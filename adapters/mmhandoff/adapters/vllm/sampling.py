@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from mmhandoff.adapters.interface import Step
+from mmhandoff.adapters.shared.sampling import bad_schema, require_finite
 from mmhandoff.core import features
-from mmhandoff.core.errors import InternalError, InvalidRequestError
+from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling, finite_penalty, likeliest
 
 _MAX_BARRED = 128  # tokens that `min_tokens` can hold back; one more ends the worker
@@ -55,17 +55,10 @@ def sampling_params(llm: Any, sampling: Sampling) -> Any:
     return params
 
 
-def bad_schema(cause: object) -> InvalidRequestError:
-    message = f"vLLM cannot enforce the JSON schema: {' '.join(str(cause).split()):.300}"
-    return InvalidRequestError("sampling.invalid", message, "response_format")
-
-
 def steps(output: Any, num_top: int) -> Iterator[Step]:
     (new,) = output.outputs
     for number, (token_id, entries) in enumerate(zip(new.token_ids, new.logprobs, strict=True), 1):
-        if not math.isfinite(logprob := entries[token_id].logprob):
-            message = "the model's logits are NaN or infinite; is its dtype too narrow?"
-            raise InternalError("engine.not_finite", message)
+        require_finite(logprob := entries[token_id].logprob)
         top = likeliest({id: each.logprob for id, each in entries.items()}, num_top)
         is_end = new.finish_reason == "stop" and number == len(new.token_ids)
         yield Step(token_id, logprob, is_end, output.num_cached_tokens or 0, top_logprobs=top)
@@ -98,4 +91,4 @@ def _add_schema(llm: Any, params: Any, schema: str) -> None:
     try:
         _verify(llm, params)
     except Exception as error:  # each grammar library has errors of its own
-        raise bad_schema(error) from None
+        raise bad_schema("vLLM", error) from None

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mmhandoff.adapters.shared.launch import OWN_TEMPLATE, flag_of, unfit
 from mmhandoff.adapters.vllm.plugin import TOKENIZER_MODE
 from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.adapters.vllm.target import without_tower
@@ -20,10 +21,7 @@ _TAKES_FEATURES = "its routes take rendered media from any caller, and decode me
 _NO_RENDERER = "that front end does not use the renderer that calls the encoder"
 # The flags that cannot be honoured, by their names in vLLM's arguments.
 _UNFIT = {
-    "chat_template": (
-        "the encoder renders the model's own template; to change it, edit chat_template.json, or "
-        "else chat_template.jinja, in a copy of the model's folder, and give both that folder"
-    ),
+    "chat_template": OWN_TEMPLATE,
     "media_io_kwargs": "it is for vLLM's decoder; give the encoder --mm-processor-kwargs",
     "allowed_local_media_path": "an HTTP caller may not name a local file",
     "enable_tower_connector_lora": "the vision tower runs in the encoder, with no adapter",
@@ -80,16 +78,16 @@ def with_handoff(words: Sequence[str], settings: Settings) -> Namespace:
     args.model = model
     refuse_unfit_flags(args)
     if "ec_transfer_config" in given:
-        raise _unfit("--ec-transfer-config", "vLLM has one EC connector, and the handoff needs it")
+        raise unfit("--ec-transfer-config", "vLLM has one EC connector, and the handoff needs it")
     if args.tokenizer_mode not in ("auto", "hf", TOKENIZER_MODE):
-        raise _unfit("--tokenizer-mode", "it is how vLLM chooses mmhandoff's renderer")
+        raise unfit("--tokenizer-mode", "it is how vLLM chooses mmhandoff's renderer")
     if envs.VLLM_USE_RUST_FRONTEND:
-        raise _unfit("VLLM_USE_RUST_FRONTEND", _NO_RENDERER)
+        raise unfit("VLLM_USE_RUST_FRONTEND", _NO_RENDERER)
     if envs.VLLM_PLUGINS is not None and "mmhandoff" not in envs.VLLM_PLUGINS:
-        raise _unfit("VLLM_PLUGINS", "it does not list mmhandoff")
+        raise unfit("VLLM_PLUGINS", "it does not list mmhandoff")
     for name, instead in _FOR_DOWNLOADS.items():
         if name in given and not Path(model).is_dir():
-            raise _unfit(_flag(name), instead)
+            raise unfit(flag_of(name), instead)
 
     vars(args).update(without_tower(model, **given))
     defaults = asdict(Settings())
@@ -110,21 +108,11 @@ def refuse_unfit_flags(args: Namespace) -> None:
     """The middleware calls this too, for a server that was started as plain `vllm serve`."""
     for name, reason in _UNFIT.items():
         if getattr(args, name):
-            raise _unfit(_flag(name), reason)
+            raise unfit(flag_of(name), reason)
     if args.chat_template_content_format == "string":
         reason = "the encoder gives the template a list of parts"
-        raise _unfit("--chat-template-content-format string", reason)
+        raise unfit("--chat-template-content-format string", reason)
     if args.tokenizer and os.path.normpath(args.tokenizer) != os.path.normpath(args.model):
-        raise _unfit("--tokenizer", "the encoder uses the model's own")
+        raise unfit("--tokenizer", "the encoder uses the model's own")
     if args.runner not in ("auto", "generate") or args.convert not in ("auto", "none"):
-        raise _unfit("--runner or --convert", "the pooling routes decode media here")
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _unfit(flag: str, reason: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        "setting.invalid", f"{flag} cannot be used with an encoder: {reason}"
-    )
+        raise unfit("--runner or --convert", "the pooling routes decode media here")

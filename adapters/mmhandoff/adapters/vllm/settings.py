@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Any
 
+from mmhandoff.adapters.shared.encoders import ServerSettings
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.transport.intake import IntakeSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings(IntakeSettings):
-    encoder: tuple[str, ...] = ()  # given only under vLLM's own server
-    compatible_digest: tuple[str, ...] = ()
+class Settings(ServerSettings):
+    """`encoder` is given only under vLLM's own server."""
 
     @classmethod
     def of(cls, transfer_config: Any) -> Settings:
@@ -26,7 +23,3 @@ class Settings(IntakeSettings):
                 message = f"ec_connector_extra_config: {name} must be a list"
                 raise InvalidRequestError("setting.invalid", message)
         return settings
-
-    @property
-    def intake(self) -> IntakeSettings:
-        return replace(self, allow_encoder=self.allow_encoder or self.encoder)

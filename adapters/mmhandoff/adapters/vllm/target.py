@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmhandoff.adapters.models.families import family_of
+from mmhandoff.adapters.shared.launch import refuse_revision
 from mmhandoff.adapters.vllm import whole_runs
 from mmhandoff.adapters.vllm.architectures import architecture_of, refuse_misread_config
 from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, MISTRAL_WEIGHTS, PREFIX
@@ -40,9 +41,7 @@ def engine_args(
 
     from mmhandoff.adapters.models.hub import model_folder
 
-    if given.get("revision"):
-        message = "revision would be ignored; download that revision, and give its folder"
-        raise InvalidRequestError("setting.invalid", message)
+    refuse_revision(given)
     folder = model_folder(os.fspath(model))
     architecture = _architecture_in(folder)
     try:

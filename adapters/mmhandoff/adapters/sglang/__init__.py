@@ -1,0 +1,9 @@
+"""Handoffs into SGLang. docs/sglang.md shows how these go round an engine of your own.
+
+The names here are the public ones. Importing them imports neither SGLang nor torch.
+"""
+
+from mmhandoff.adapters.sglang.calls import generate, render
+from mmhandoff.adapters.sglang.target import describe, engine_args
+
+__all__ = ["describe", "engine_args", "generate", "render"]

@@ -1,0 +1,122 @@
+"""A checked handoff as the output of SGLang's processor, which then has nothing left to do.
+
+SGLang compares neither the number of rows nor that of positions with the prompt. The rules have
+done so by now, and what they cannot know about an engine is refused here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalProcessorOutput
+
+from mmhandoff.adapters.interface import RowSource
+from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.placement import item_hashes, positions_through_next
+from mmhandoff.adapters.sglang.target import Target
+from mmhandoff.core.checked import CheckedHandoff
+from mmhandoff.core.errors import InvalidHandoffError, LimitExceededError
+from mmhandoff.core.keys import digest
+from mmhandoff.core.tensor import Array
+from mmhandoff.transport.reader import RowReader
+from mmhandoff.transport.threads import run_to_end
+
+
+@dataclass(frozen=True)
+class Order:
+    """What SGLang is given in place of an image. No JSON body can hold one."""
+
+    make: Callable[[], Awaitable[Any]] = field(repr=False)  # gives the processor's output
+
+    @classmethod
+    def ready(cls, output: Any) -> Order:
+        """For one request: SGLang takes the rows out of `output` as it sends them on."""
+
+        async def make() -> Any:
+            return output
+
+        return cls(make)
+
+
+def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
+    """None if the context ends before the positions do. It refuses a prompt that cannot run."""
+    if checked.num_tokens > target.max_prompt_tokens:
+        raise LimitExceededError(
+            "limit.prompt_tokens",
+            f"the prompt has {checked.num_tokens} tokens, but SGLang's context and KV cache allow "
+            f"{target.max_prompt_tokens}",
+            "token_ids",
+        )
+    if not checked.handoff.mrope:
+        return None
+    positions = positions_through_next(checked)
+    if positions[0, -1] != positions[0, -2] + 1:
+        message = "the prompt ends in media, so SGLang would misplace an answer that it preempts"
+        raise InvalidHandoffError("engine.positions_differ", message, "mrope.delta")
+    target.rotary_table.require_room(positions, 1)
+    return target.rotary_table.longest_answer(positions)
+
+
+def prompt_of(checked: CheckedHandoff, order: Order) -> dict[str, Any]:
+    """Fields of SGLang's request, which are also arguments of `Engine.generate`."""
+    handoff = checked.handoff
+    return {
+        "input_ids": list(handoff.token_ids),
+        "image_data": [order] if handoff.items else None,
+        "cache_salt": _salt(checked),
+    }
+
+
+async def fetched(checked: CheckedHandoff, target: Target) -> Any:
+    async with RowReader(checked, target.intake) as rows:
+        return await copied(checked, rows)
+
+
+async def copied(checked: CheckedHandoff, rows: RowSource) -> Any:
+    """Every row, since SGLang does not say beforehand what it has cached.
+
+    It is given a copy: lent rows could change after they are verified, and their KV would then be
+    cached under a key that says otherwise.
+    """
+    lent = await rows.read(checked.window(0, checked.num_tokens))
+    output = await run_to_end(lambda: processor_output(checked, lent))
+    rows.verify()
+    return output
+
+
+def processor_output(checked: CheckedHandoff, rows: Sequence[Array]) -> Any:
+    handoff, items = checked.handoff, []
+    for item, own, key in zip(handoff.items, rows, item_hashes(checked), strict=True):
+        made = MultimodalDataItem(
+            modality=Modality.from_str(item.modality),
+            offsets=[(run.offset, run.stop - 1) for run in item.runs],
+            precomputed_embeddings=to_torch(own.copy()),
+        )
+        made.set_identity(key)  # it keys the radix cache, and SGLang then hashes no rows
+        items.append(made)
+    token_ids, pads = list(handoff.token_ids), handoff.model.format.pad_ids
+    output = MultimodalProcessorOutput(
+        input_ids=token_ids,
+        mm_items=items,
+        padded_input_ids=MultimodalProcessorOutput.build_padded_input_ids(token_ids, items),
+        im_token_id=pads.get("image"),
+        video_token_id=pads.get("video"),
+        audio_token_id=pads.get("audio"),
+    )
+    if handoff.mrope:
+        output.mrope_positions = torch.from_numpy(checked.window(0, len(token_ids)).positions)
+        output.mrope_position_delta = torch.tensor([[handoff.mrope.delta]])
+    return output
+
+
+def _salt(checked: CheckedHandoff) -> str | None:
+    """An item's key counts from its first pad, but an empty frame group before it moves text."""
+    handoff = checked.handoff
+    late = [bool(item.groups) and not item.groups[0].rows.length for item in handoff.items]
+    if not any(late):
+        return handoff.cache_salt or None
+    keys = [key.hex() for key, is_late in zip(item_hashes(checked), late, strict=True) if is_late]
+    return digest(["salt", handoff.cache_salt, keys]).hex()

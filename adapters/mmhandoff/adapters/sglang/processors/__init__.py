@@ -1,0 +1,1 @@
+"""SGLang imports every module of this package, and registers the processors that they define."""

@@ -1,0 +1,75 @@
+"""The prefill service's sampling options as SGLang's, and SGLang's outputs as steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmhandoff.adapters.interface import Step
+from mmhandoff.adapters.shared.sampling import require_finite
+from mmhandoff.core import features
+from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.core.sampling import GREEDY_BELOW, Sampling, finite_penalty, likeliest
+
+
+def offered(llm: Any) -> list[str]:
+    has_grammars = llm.tokenizer_manager.config_value("grammar_backend") != "none"
+    return [name for name in features.OF_ENGINES if has_grammars or name != "response_format"]
+
+
+def sampling_params(llm: Any, sampling: Sampling) -> dict[str, Any]:
+    """Stop strings and text are the service's business. Values are kept within float32."""
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    manager, is_free = llm.tokenizer_manager, not sampling.json_schema
+    is_greedy = sampling.temperature < GREEDY_BELOW
+    is_seeded = sampling.seed is not None and not is_greedy
+    if is_seeded and not _honours_seeds(manager):
+        message = "with speculative decoding, SGLang needs enable_deterministic_inference for seeds"
+        raise InvalidRequestError("sampling.invalid", message, "seed")
+    params = {
+        "max_new_tokens": sampling.max_tokens,
+        "temperature": 0.0 if is_greedy else min(sampling.temperature, 1e30),
+        "top_p": max(sampling.top_p, 1e-30),
+        "top_k": sampling.top_k or -1,
+        "min_p": sampling.min_p,
+        "sampling_seed": sampling.seed,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repetition_penalty": finite_penalty(sampling.repetition_penalty),
+        "logit_bias": {str(id): bias for id, bias in sampling.logit_bias.items()} or None,
+        "stop_token_ids": list(sampling.stop_token_ids),
+        # Nothing can follow a whole JSON value.
+        "ignore_eos": sampling.ignore_eos and is_free,
+        "min_new_tokens": sampling.min_tokens if is_free else 0,
+        "json_schema": sampling.json_schema or None,
+    }
+    try:  # SGLang does this again, but its refusal then looks like any other
+        SamplingParams(**params).verify(manager.model_config.vocab_size)
+    except ValueError as error:
+        raise InvalidRequestError("sampling.invalid", f"SGLang: {error}") from None
+    return params
+
+
+def steps(output: Mapping[str, Any], sampling: Sampling) -> Iterator[Step]:
+    """Of one output of an incremental stream."""
+    info = output["meta_info"]
+    chosen, has_stopped = info["output_token_logprobs"], info["finish_reason"] or {}
+    tops = info["output_top_logprobs"] if sampling.top_logprobs else [()] * len(chosen)
+    for number, ((logprob, token_id, _), top) in enumerate(zip(chosen, tops, strict=True), 1):
+        require_finite(_unclamped(logprob))
+        is_end = has_stopped.get("type") == "stop" and number == len(chosen)
+        is_end |= token_id in sampling.stop_token_ids  # its `ignore_eos` turns these off too
+        entries = likeliest({id: _unclamped(each) for each, id, _ in top}, sampling.top_logprobs)
+        yield Step(token_id, logprob, is_end, info["cached_tokens"], top_logprobs=entries)
+
+
+def _unclamped(logprob: float) -> float:
+    """SGLang gives a token that is ruled out the lowest float32."""
+    return -math.inf if logprob < -3e38 else logprob
+
+
+def _honours_seeds(manager: Any) -> bool:
+    is_speculative = manager.config_value("speculative_algorithm")
+    return not is_speculative or bool(manager.config_value("enable_deterministic_inference"))

@@ -1,0 +1,90 @@
+"""An engine on a thread and an event loop of its own.
+
+On the service's, SGLang would take over SIGTERM, kill the process when its scheduler fails, and
+hold up every call while it copies rows.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import aclosing, contextmanager
+from typing import Any, TypeVar
+
+from mmhandoff.core.errors import UnavailableError
+
+T = TypeVar("T")
+
+
+class EngineThread:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """Call it on the main thread."""
+        import sglang
+
+        async def start() -> Any:
+            return sglang.Engine(**arguments)
+
+        self._loop = asyncio.new_event_loop()
+        self._streams: set[Future[None]] = set()
+        self._is_dead = False
+        signal.signal(signal.SIGQUIT, self._on_death)  # which is how SGLang reports one
+        # The thread never ends, since Linux would take that for the death of the engine's parent.
+        threading.Thread(target=self._loop.run_forever, name="sglang", daemon=True).start()
+        with _logging_kept(), _output_to_stderr():
+            self.llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+
+    async def stream(
+        self, source: Callable[[], AsyncGenerator[T, None]]
+    ) -> AsyncGenerator[T, None]:
+        """What `source` yields on the engine's loop. Closing this closes that."""
+        here = asyncio.get_running_loop()
+        arrived: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
+
+        async def forward() -> None:
+            async with aclosing(source()) as items:
+                async for item in items:
+                    here.call_soon_threadsafe(arrived.put_nowait, (item,))
+
+        work = asyncio.run_coroutine_threadsafe(forward(), self._loop)
+        work.add_done_callback(lambda _: here.call_soon_threadsafe(arrived.put_nowait, None))
+        self._streams.add(work)
+        try:
+            while not self._is_dead and (entry := await arrived.get()):
+                yield entry[0]
+            if self._is_dead:
+                raise UnavailableError("engine.dead", "SGLang has stopped; see its log")
+            work.result()
+        finally:
+            self._streams.discard(work)
+            work.cancel()
+
+    def _on_death(self, *_: object) -> None:
+        self._is_dead = True
+        self._loop.call_soon_threadsafe(lambda: [work.cancel() for work in list(self._streams)])
+
+
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    """SGLang replaces the root logger's handlers."""
+    handlers = logging.root.handlers[:]
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers or logging.root.handlers
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """For the processes that start meanwhile. Standard output is for the service's address."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

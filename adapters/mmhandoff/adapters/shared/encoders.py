@@ -1,0 +1,71 @@
+"""The encoders as an engine's own HTTP server calls them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmhandoff.adapters.shared.turns import Turns
+from mmhandoff.client import AsyncClient, AsyncEncoded, Tls
+from mmhandoff.core.handoff import Handoff
+from mmhandoff.core.tensor import Lease
+from mmhandoff.rpc.credentials import read_tokens
+from mmhandoff.transport.intake import IntakeSettings, encoder_channels
+
+# A burst waits its turn, as on a stock server. Two servers then fit an encoder's default limit.
+_CALLS_PER_ENCODER = 32
+# A call lasts until the tower has finished, so chats with video must leave turns for the others.
+_VIDEO_CALLS_PER_ENCODER = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(IntakeSettings):
+    encoder: tuple[str, ...] = ()
+    compatible_digest: tuple[str, ...] = ()
+
+    @property
+    def intake(self) -> IntakeSettings:
+        return replace(self, allow_encoder=self.allow_encoder or self.encoder)
+
+
+class Encoders:
+    def __init__(self, settings: ServerSettings) -> None:
+        encoder_channels(settings.intake)  # what the first fetch would refuse
+        tls = Tls(ca=settings.tls_ca, cert=settings.tls_cert, key=settings.tls_key)
+        self._trusts_addresses = bool(settings.allow_encoder)
+        self._turns, self._video_turns = Turns(_CALLS_PER_ENCODER), Turns(_VIDEO_CALLS_PER_ENCODER)
+        self.client = AsyncClient(
+            encoder=settings.encoder,
+            tls=None if tls == Tls() else tls,
+            token=next(iter(read_tokens(settings.token_file)), None),
+            local_files=False,
+            keepalive_seconds=settings.keepalive_seconds,
+        )
+
+    @asynccontextmanager
+    async def turn(self, body: Mapping[str, Any]) -> AsyncIterator[None]:
+        """Hold it while the client encodes `body`."""
+        count = await self.client._encoders.count()
+        video_turn = self._video_turns.take(count) if _has_video(body) else nullcontext()
+        async with video_turn, self._turns.take(count):
+            yield
+
+    def handoff_of(self, encoded: AsyncEncoded) -> Handoff:
+        """Its leases name the encoder as the operator did, whatever that calls itself."""
+        if self._trusts_addresses:
+            return encoded.handoff
+        address = encoded._peer.address
+        items = (
+            replace(item, rows=replace(item.rows, source=replace(source, address=address)))
+            if isinstance(source := item.rows.source, Lease)
+            else item
+            for item in encoded.handoff.items
+        )
+        return replace(encoded.handoff, items=tuple(items))
+
+
+def _has_video(body: Mapping[str, Any]) -> bool:
+    lists = [each["content"] for each in body["messages"] if isinstance(each["content"], list)]
+    return any(part["type"] == "video_url" for parts in lists for part in parts)

@@ -1,0 +1,66 @@
+"""Starting an engine: its environment, and how a refusal to start is worded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mmhandoff.adapters.models.families import family_of
+from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
+
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+OWN_TEMPLATE = (
+    "the encoder renders the model's own template; to change it, edit chat_template.json, or "
+    "else chat_template.jinja, in a copy of the model's folder, and give both that folder"
+)
+
+
+def set_defaults(groups: Iterable[Mapping[str, str]]) -> None:
+    """If the operator has set the first variable of a group, none of that group is set here."""
+    for group in groups:
+        if next(iter(group)) not in os.environ:
+            for name, value in group.items():
+                os.environ.setdefault(name, value)
+
+
+@contextmanager
+def start_errors(engine: str) -> Iterator[None]:
+    """Neither engine has an error type of its own for this."""
+    try:
+        yield
+    except (MMHandoffError, ImportError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400] or repr(error)
+        raise InvalidRequestError("model.unloadable", f"{engine} did not start: {cause}") from None
+
+
+def refuse_revision(given: Mapping[str, Any]) -> None:
+    if given.get("revision"):
+        message = "revision would be ignored; download that revision, and give its folder"
+        raise InvalidRequestError("setting.invalid", message)
+
+
+def require_interleaved(config: Any, engine: str) -> None:
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    interleaved = [rope] if family_of(config.model_type).interleaves_mrope else []
+    if config.model_type == "cohere_compass":  # it has a set for each kind of layer, or None
+        interleaved = [each for each in rope.values() if isinstance(each, Mapping)]
+    if not all(each.get("mrope_interleaved") for each in interleaved):
+        raise InvalidRequestError(
+            "model.unsupported",
+            'the rope parameters in config.json lack "mrope_interleaved": true; transformers '
+            f"assumes it for this family, but {engine} would rotate by other axes",
+        )
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def unfit(flag: str, reason: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        "setting.invalid", f"{flag} cannot be used with an encoder: {reason}"
+    )

@@ -1,0 +1,46 @@
+"""What an engine's own HTTP server refuses, and what it tells the caller of a failure."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from http import HTTPStatus
+from urllib.parse import urlsplit
+
+from mmhandoff.core import errors
+
+PASSING = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
+_CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
+
+
+def reply_to(error: errors.MMHandoffError, log: logging.Logger) -> tuple[HTTPStatus, str]:
+    if isinstance(error, errors.OverloadedError):
+        return HTTPStatus.TOO_MANY_REQUESTS, str(error)
+    if isinstance(error, _CALLERS_FAULT) and not error.rule.startswith(("lease.", "setting.")):
+        return HTTPStatus.BAD_REQUEST, str(error)
+    log.error("%s", error)  # it may name addresses, which are not the caller's business
+    if isinstance(error, PASSING):
+        message = f"{error.rule}: the media encoder is not available; try again"
+        return HTTPStatus.SERVICE_UNAVAILABLE, message
+    message = f"{error.rule}: the media could not be handed off; see the server's log"
+    return HTTPStatus.INTERNAL_SERVER_ERROR, message
+
+
+def require_allowed(url: str, domains: Sequence[str] | None) -> None:
+    """The encoder's own list applies as well, and alone to redirects."""
+    if not domains or url.lstrip()[:4].lower() != "http":
+        return
+    parts = urlsplit(url.strip())
+    # URL parsers disagree about where a host with a backslash ends.
+    if parts.hostname not in domains or "\\" in parts.netloc:
+        message = f"--allowed-media-domains does not list {parts.hostname!r:.100}"
+        raise errors.NotAllowedError("media.host_not_allowed", message, "messages")
+
+
+def unsupported(field: str, message: str) -> errors.InvalidRequestError:
+    return errors.InvalidRequestError("request.unsupported", message, field)
+
+
+def own_template_only() -> errors.InvalidRequestError:
+    message = "chat_template cannot be used with media: the encoder renders the model's own"
+    return unsupported("chat_template", message)

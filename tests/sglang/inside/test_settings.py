@@ -1,0 +1,113 @@
+"""What is refused before any engine starts, with SGLang's own arguments and parser."""
+
+import argparse
+import json
+import os
+from importlib.metadata import requires
+from unittest.mock import patch
+
+import pytest
+from packaging.requirements import Requirement
+from sglang.srt.server_args import ServerArgs
+
+from mmhandoff.adapters.interface import Backend
+from mmhandoff.adapters.sglang import engine_args
+from mmhandoff.adapters.sglang.engine import SglangEngine
+from mmhandoff.adapters.sglang.serve import with_handoff
+from mmhandoff.cli.engine_servers import Flags
+from mmhandoff.core import Limits
+from tests.support import tiny_models
+from tests.support.refusals import refused
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_models.build(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(autouse=True)
+def environment_is_put_back():
+    with patch.dict(os.environ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("given", "phrase"),
+    [
+        ({"no_such_thing": 1}, "no_such_thing"),
+        ({"revision": "v2"}, "give its folder"),
+        ({"model_path": "other"}, "name the model once"),
+        ({"incremental_streaming_output": False}, "cannot be set"),
+        ({"language_model_only": True}, "no mRoPE"),
+        ({"rl_on_policy_target": "fsdp"}, "positions of text"),
+        ({"model_impl": "transformers"}, "SGLang's own models"),
+    ],
+)
+def test_bad_engine_arguments_are_named(folder, given, phrase):
+    with refused("setting.invalid", phrase):
+        SglangEngine(Backend(name="tiny", folder=folder, limits=Limits(), engine_args=given))
+
+
+def test_a_type_that_is_not_proven_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3"}))
+    with refused("model.unsupported", "'gemma3' is not served on SGLang", "qwen3_vl"):
+        engine_args(tmp_path)
+
+
+def test_another_package_of_processors_is_not_replaced(folder):
+    os.environ["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = "theirs"
+    with refused("setting.invalid", "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"):
+        engine_args(folder)
+
+
+def test_the_command_takes_the_model_and_flags_as_sglang_does(folder, tmp_path):
+    (config := tmp_path / "config.yaml").write_text(f"model-path: {folder}\ntp-size: 2\n")
+    for words in ([folder, "--tp", 2], ["--tp=2", "--model-path", folder], ["--config", config]):
+        args = with_handoff(list(map(str, words)))
+        assert (args.model_path, args.served_model_name) == (str(folder), str(folder))
+        assert args.tp_size == 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--chat-template", "chatml"],
+        ["--tokenizer-worker-num", "2"],
+        ["--tokenizer-path", "other"],
+        ["--allowed-local-media-paths", "/data"],
+        ["--skip-tokenizer-init"],
+        ["--language-only"],
+        ["--enable-token-space-processor"],
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_named(folder, words):
+    with refused("setting.invalid", f"{words[0]} cannot be used with an encoder"):
+        with_handoff([str(folder), *words])
+
+
+def test_none_of_our_flags_is_one_of_sglangs():
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    theirs = {flag for action in parser._actions for flag in action.option_strings}
+    names = [name.replace("_", "-") for name in vars(Flags())]
+    assert "--context-length" in theirs
+    assert theirs.isdisjoint(f"--{no}{name}" for name in names for no in ("", "no-"))
+
+
+def test_the_extra_asks_for_no_release_that_sglang_rules_out():
+    def wanted(name, extra):
+        every = map(Requirement, requires(name))
+        return [each for each in every if not each.marker or each.marker.evaluate({"extra": extra})]
+
+    def conflicts(extra):
+        """Ours are all lower bounds."""
+        theirs = {each.name: each.specifier for each in wanted("sglang", "")}
+        return [
+            each.name
+            for each in wanted("mmhandoff", extra)
+            for least in each.specifier
+            for bound in theirs.get(each.name, ())
+            if (bound.operator == "==" and bound.version not in least)
+            or (bound.operator == "<" and least.version not in bound)
+        ]
+
+    assert (conflicts("sglang"), conflicts("server")) == ([], ["pillow"])
