@@ -15,6 +15,7 @@ ON_A_CPU = {
     "PYTHONPATH": str(Path(__file__).with_name("kernels")),
     "SGLANG_USE_CPU_ENGINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",  # or Qwen3.5 keeps one of its states in bfloat16
     "DO_NOT_TRACK": "1",
 }
 SMALL = {

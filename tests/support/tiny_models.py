@@ -228,6 +228,7 @@ def _text_config(family, tokenizer):
             "head_dim": 64,
             "rope_parameters": base | interleaved | {"partial_rotary_factor": 0.25},
             "layer_types": ["linear_attention", "full_attention"] * 2,
+            "full_attention_interval": 2,
             "linear_key_head_dim": 16,
             "linear_value_head_dim": 16,
             "linear_num_key_heads": 2,

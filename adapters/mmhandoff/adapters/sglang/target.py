@@ -17,7 +17,7 @@ from mmhandoff.transport.intake import IntakeSettings, encoder_channels, open_in
 from mmhandoff.transport.reader import Intake
 
 # tests/sglang/test_types.py holds each of these to transformers.
-PROVEN = ("qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
+PROVEN = ("qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "qwen3_vl_moe")
 
 _VARIABLE, _PROCESSORS = "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE", f"{__package__}.processors"
 _OWN_SPLIT = "it belongs to SGLang's own encoder split"

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sgl_kernel import mamba
+
 
 def assign_req_to_token_pool_cpu(requests, table, starts, stops, slots, _width):
     for request, start, own in zip(
@@ -75,3 +77,5 @@ for _name in _named - {"murmur_hash32_cpu"}:
     _operators.define(f"{_name}() -> ()")
 _operators.define("murmur_hash32_cpu(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
 _operators.impl("murmur_hash32_cpu", _murmur_hash, "CPU")
+for _name in _named & vars(mamba).keys():
+    setattr(torch.ops.sgl_kernel, _name, getattr(mamba, _name))
