@@ -112,7 +112,10 @@ def closed_port():
         ("encoder --model {folder} --listen {taken}", "Address already in use"),
         ("encoder --model {folder} --listen 0.0.0.0:1", "give --advertise"),
         ("prefill --model {folder} --listen 50051", "not host:port"),
-        ("prefill --model {folder} --listen 127.0.0.1:0 --engine x", "not one of transformers"),
+        (
+            "prefill --model {folder} --listen 127.0.0.1:0 --engine x",
+            "not one of sglang, transformers",
+        ),
     ],
 )
 def test_what_is_missing_gives_one_clear_line(command, phrase, tmp_path, taken_port, closed_port):
