@@ -161,11 +161,12 @@ class Parser:
     def _closing_after(self, call: str) -> str:
         """Empty if it was cut off. The stream reports it only in releases newer than SGLang's."""
         closing = _pattern(self._template["fields"][_CALLS], "close")
-        pattern = rf"{regex.escape(call)}\K(?:{closing})"
-        if not (found := regex.search(pattern, self._since_last_call, regex.DOTALL)):
-            return ""
-        self._since_last_call = self._since_last_call[found.end() :]
-        return str(found[0])
+        # The call is not made part of the pattern: compiling 100 kB takes most of a second.
+        for found in regex.finditer(closing, text := self._since_last_call, regex.DOTALL):
+            if text.endswith(call, 0, found.start()):
+                self._since_last_call = text[found.end() :]
+                return str(found[0])
+        return ""
 
     def _calls(self, opening: str, body: str, closing: str) -> list[tuple[str, str]]:
         """Empty unless the text is wholly made of calls of the request's tools."""
