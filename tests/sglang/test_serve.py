@@ -147,7 +147,8 @@ async def test_a_stream_has_the_same_text_and_n_gives_several(front, oracle, fil
     chunks = [each async for each in await front.create(request, stream=True)]
     expected = oracle.answer(request | {"temperature": None}).text
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == expected
-    answer = await front.create(request, n=3)
+    answer = await front.create(files.mixed(), n=3, temperature=0)
+    expected = oracle.answer(files.mixed()).text
     assert [choice.message.content for choice in answer.choices] == [expected] * 3
 
 
@@ -164,6 +165,8 @@ async def test_the_responses_and_anthropic_routes_use_the_encoder(front, oracle,
     body = fields | {"messages": as_message(url), "max_tokens": 4}
     assert (await front.post("/v1/messages", body))["content"][0]["text"] == expected.text
     assert await encoders.total("calls_total:OK:Encode") >= 2
+    with failing(400, "options.unsupported", "speed"):
+        await front.post("/v1/messages", body | {"mm_processor_kwargs": {"speed": 2}})
 
 
 async def test_raw_media_on_sglangs_own_route_may_share_a_batch(front, oracle, files):
@@ -257,9 +260,25 @@ async def test_the_encoder_downloads_and_stops_for_a_caller_that_leaves(
     await encoders.until_idle()
 
 
+async def test_sglang_knows_of_a_chat_that_is_still_being_encoded(front, files, host):
+    """By the table in which it finds a duplicate, which is also what a drain waits for."""
+
+    async def try_the_same_id():
+        await host.stalled()
+        with failing(400, "Duplicate request ID"):
+            await front.create(ask("What is", rid="slow"))
+
+    slow = image(f"http://{host.address}/slow/{files.picture().name}")
+    host.forget_stalls()
+    await front.disconnect(ask(slow, rid="slow"), try_the_same_id)
+
+
 async def test_text_is_answered_while_the_encoders_are_gone(front, oracle, files, encoders):
     await encoders.running.aclose()
     for stream in (False, True):
         with failing(503, "not available"):
             await front.create(ask(image(files.picture())), stream=stream)
+    url = with_data_urls(image(files.picture()))["image_url"]["url"]
+    with failing(503, "not available"):
+        await front.client.responses.create(model=front.model, input=as_response(url))
     assert await front.differences(ask("What is"), oracle) == []

@@ -1,7 +1,9 @@
 """The four functions around an engine of one's own, which computes one token at a step."""
 
 import asyncio
+import copy
 import os
+import pickle
 import re
 import shutil
 from contextlib import aclosing
@@ -164,6 +166,15 @@ async def test_closing_a_stream_aborts_its_request(bench, files):
         state = bench.llm.tokenizer_manager.rid_to_state["left"]
     await services.eventually(lambda: state.finished, 500)
     assert state.out_list[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+async def test_sglang_can_dump_a_request_and_a_caller_can_copy_a_prompt(bench, files, tmp_path):
+    handoff = await bench.inline(request := ask(image(files.picture())))
+    prompt, params = render(handoff, bench.target, {"temperature": 0, "max_new_tokens": 4})
+    manager, records = bench.llm.tokenizer_manager, []
+    with patch.multiple(manager, dump_requests_folder=str(tmp_path), dump_request_list=records):
+        assert bench.is_right(await bench.submit(copy.deepcopy(prompt), params), request)
+    assert b"<handoff>" in pickle.dumps(records)
 
 
 async def test_what_sglang_refuses_has_a_rule(bench):

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import signal
+import threading
 from importlib.metadata import requires
 from unittest.mock import patch
 
@@ -12,7 +14,7 @@ from sglang.srt.server_args import ServerArgs
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.sglang import engine_args
-from mmhandoff.adapters.sglang.engine import SglangEngine
+from mmhandoff.adapters.sglang.engine import SglangEngine, environment
 from mmhandoff.adapters.sglang.serve import with_handoff
 from mmhandoff.cli.engine_servers import Flags
 from mmhandoff.core import Limits
@@ -46,6 +48,34 @@ def environment_is_put_back():
 def test_bad_engine_arguments_are_named(folder, given, phrase):
     with refused("setting.invalid", phrase):
         SglangEngine(Backend(name="tiny", folder=folder, limits=Limits(), engine_args=given))
+
+
+def test_a_process_that_fails_while_starting_ends_the_start(folder):
+    released, handler = threading.Event(), signal.getsignal(signal.SIGQUIT)
+    wakeup = signal.set_wakeup_fd(-1)  # or an earlier engine's handler would kill this process
+
+    def start_with_a_rank_that_never_exits(**_):
+        os.kill(os.getpid(), signal.SIGQUIT)
+        released.wait(30)
+        raise TimeoutError
+
+    try:
+        with (
+            patch("sglang.Engine", start_with_a_rank_that_never_exits),
+            refused("model.unloadable", "in the log above"),
+        ):
+            SglangEngine(Backend(name="tiny", folder=folder, limits=Limits(), device="cpu"))
+    finally:
+        released.set()
+        signal.signal(signal.SIGQUIT, handler)
+        signal.set_wakeup_fd(wakeup)
+
+
+@pytest.mark.parametrize(("given", "has_file"), [({"tp_size": 2}, True), ({"dp_size": 2}, False)])
+def test_replicas_are_not_given_one_file_to_meet_in(tmp_path, given, has_file):
+    names = {name for group in environment(tmp_path, given) for name in group}
+    assert "SGLANG_HOST_IP" in names
+    assert ("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE" in names) == has_file
 
 
 def test_a_type_that_is_not_proven_is_refused(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import aclosing
-from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -35,7 +34,7 @@ def render(
         handoff, model=target.model, compatible_digests=compatible_digests, limits=limits
     )
     params = within_room(checked, target, sampling_params)
-    return prompt_of(checked, Order(partial(fetched, checked, target))), params
+    return prompt_of(checked, Order(lambda _: fetched(checked, target))), params
 
 
 def within_room(

@@ -11,15 +11,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastapi import HTTPException
 from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
 from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 
 from mmhandoff.adapters.models.template import arguments_of
+from mmhandoff.adapters.sglang.inputs import MODALITIES
 from mmhandoff.adapters.shared.refusals import own_template_only, require_allowed, unsupported
 
 Entry = dict[str, Any]
 
-MODALITIES = ("image", "video", "audio")
 _FOR_OWN_PROCESSORS = ("max_dynamic_patch", "min_dynamic_patch", "use_audio_in_video")
 _OF_A_PART = ("max_dynamic_patch", "max_long_side_pixel")
 
@@ -28,7 +29,7 @@ _rendered: ContextVar[Entry] = ContextVar("mmhandoff_rendered")
 
 @dataclass(frozen=True)
 class Chat:
-    """It stands in for each of a request's items, until the tokenizer manager has it encoded."""
+    """It stands in for each of a request's items, until the tokenizer manager takes it over."""
 
     request: Any = field(repr=False)
     rendered: Entry = field(repr=False)  # what SGLang gave its template
@@ -58,7 +59,6 @@ class Chat:
             "continue_final_message": continues,
             "add_generation_prompt": self.rendered["add_generation_prompt"] and not continues,
             "chat_template_kwargs": {name: arguments[name] for name in arguments.keys() & known},
-            "mm_processor_kwargs": request.mm_processor_kwargs,
         }
 
     def _parts(self, modality: str, manager: Any) -> Iterator[Entry]:
@@ -103,4 +103,9 @@ class HandoffChat(OpenAIServingChat):  # type: ignore[misc]
 
 
 class HandoffResponses(HandoffChat, OpenAIServingResponses):  # type: ignore[misc]
-    pass
+    async def responses_full_generator(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super().responses_full_generator(*args, **kwargs)
+        except HTTPException as error:  # SGLang would give it status 400, and no client retries
+            status = error.status_code
+            return self.create_error_response(error.detail, str(status), status)

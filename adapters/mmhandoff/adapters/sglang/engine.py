@@ -81,6 +81,8 @@ def environment(scratch: Path, given: Any) -> list[dict[str, str]]:
         # Otherwise it may open a socket to a public address to learn its own, and its ranks meet
         # at a port that is open on every interface.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (scratch / "ranks").as_uri()}
+        if given.get("dp_size", 1) != 1:  # the ranks of every replica would meet in the one file
+            meeting = {}
         groups.append({"SGLANG_HOST_IP": "127.0.0.1", **ON_LOOPBACK, **meeting})
     return groups
 

@@ -7,8 +7,7 @@ done so by now, and what they cannot know about an engine is refused here.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalProcessorOutput
@@ -24,21 +23,44 @@ from mmhandoff.core.tensor import Array
 from mmhandoff.transport.reader import RowReader
 from mmhandoff.transport.threads import run_to_end
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
+MODALITIES = ("image", "video", "audio")
+
+
 class Order:
-    """What SGLang is given in place of an image. No JSON body can hold one."""
+    """What SGLang is given in place of media. No JSON body can hold one.
 
-    make: Callable[[], Awaitable[Any]] = field(repr=False)  # gives the processor's output
+    It is not a dataclass, since SGLang's request log would then print all that `make` holds.
+    """
+
+    def __init__(self, make: Callable[[Any], Awaitable[Any]]) -> None:
+        self.make = make  # given SGLang's request, it returns the processor's output
 
     @classmethod
     def ready(cls, output: Any) -> Order:
         """For one request: SGLang takes the rows out of `output` as it sends them on."""
 
-        async def make() -> Any:
+        async def make(_: Any) -> Any:
             return output
 
         return cls(make)
+
+    def __repr__(self) -> str:
+        return "<handoff>"
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """SGLang dumps requests by pickling them, and one that fails loses the whole file."""
+        return str, (repr(self),)
+
+    def __deepcopy__(self, _: object) -> Order:  # or a copy would be that string
+        return self
+
+
+def in_place_of_media(request: Any, kind: type[T]) -> T | None:
+    lists = (getattr(request, f"{modality}_data", None) for modality in MODALITIES)
+    firsts = (items[0] for items in lists if isinstance(items, list) and items)
+    return next((each for each in firsts if isinstance(each, kind)), None)
 
 
 def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
@@ -66,7 +88,7 @@ def prompt_of(checked: CheckedHandoff, order: Order) -> dict[str, Any]:
     return {
         "input_ids": list(handoff.token_ids),
         "image_data": [order] if handoff.items else None,
-        "cache_salt": _salt(checked),
+        "cache_salt": salt_of(checked),
     }
 
 
@@ -112,7 +134,7 @@ def processor_output(checked: CheckedHandoff, rows: Sequence[Array]) -> Any:
     return output
 
 
-def _salt(checked: CheckedHandoff) -> str | None:
+def salt_of(checked: CheckedHandoff) -> str | None:
     """An item's key counts from its first pad, but an empty frame group before it moves text."""
     handoff = checked.handoff
     late = [bool(item.groups) and not item.groups[0].rows.length for item in handoff.items]

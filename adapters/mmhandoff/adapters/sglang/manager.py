@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -13,11 +14,11 @@ from fastapi import HTTPException
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from mmhandoff.adapters.sglang.calls import within_room
-from mmhandoff.adapters.sglang.chats import MODALITIES, Chat, HandoffChat
-from mmhandoff.adapters.sglang.inputs import Order, fetched, prompt_of
+from mmhandoff.adapters.sglang.chats import Chat, HandoffChat
+from mmhandoff.adapters.sglang.inputs import MODALITIES, Order, fetched, in_place_of_media, salt_of
 from mmhandoff.adapters.sglang.target import Target
 from mmhandoff.adapters.shared.encoders import Encoders, ServerSettings
-from mmhandoff.adapters.shared.refusals import reply_to, unsupported
+from mmhandoff.adapters.shared.refusals import reply_to
 from mmhandoff.client.async_client import has_lost_rows
 from mmhandoff.core.checked import check
 from mmhandoff.core.errors import MMHandoffError
@@ -27,7 +28,8 @@ from mmhandoff.rpc.offload import off_loop, weight_of
 
 _log = logging.getLogger("mmhandoff.sglang")
 
-_DROPPED_FIELDS = ("video_pruning_rate", "media_io_kwargs")  # of a body, as SGLang parses it
+# Of a body, as SGLang parses it. Only its chat route keeps the last.
+_DROPPED_FIELDS = ("video_pruning_rate", "media_io_kwargs", "mm_processor_kwargs")
 _POLL_SECONDS = 0.25
 
 
@@ -42,37 +44,42 @@ class HandoffManager(TokenizerManager):  # type: ignore[misc]
         return HandoffChat
 
     async def generate_request(self, obj: Any, request: Any = None) -> AsyncGenerator[Any, None]:
-        if chat := _chat_in(obj):
-            self._validate_mm_limits(obj)
-            try:
-                await _unless_gone(
-                    self._hand_off(chat, obj, request), not obj.background and request
-                )
-            except MMHandoffError as error:
-                status, message = reply_to(error, _log)
-                if status == HTTPStatus.BAD_REQUEST:
-                    raise ValueError(message) from None  # as SGLang's routes expect
-                raise HTTPException(status, message) from None
+        """The chat is encoded where SGLang would decode its media.
+
+        SGLang knows of the request by then, so that it can abort it, and waits for it in a drain.
+        """
+        if chat := in_place_of_media(obj, Chat):
+            order = Order(partial(self._output, chat, request))
+            for modality in MODALITIES:
+                setattr(obj, f"{modality}_data", [order] * len(chat.media[modality]) or None)
         async with aclosing(super().generate_request(obj, request)) as outputs:
             async for output in outputs:
                 yield output
 
-    async def _hand_off(self, chat: Chat, obj: Any, request: Any) -> None:
-        """Puts the encoder's prompt and rows in `obj`. No lease outlasts this."""
-        if not isinstance(obj.cache_salt, str | None):
-            raise unsupported("cache_salt", "cache_salt must be one string in a chat with media")
+    async def _output(self, chat: Chat, request: Any, obj: Any) -> Any:
+        try:
+            work = self._hand_off(chat, obj, request)
+            return await _unless_gone(work, not obj.background and request)
+        except MMHandoffError as error:
+            status, message = reply_to(error, _log)
+            if status == HTTPStatus.BAD_REQUEST:
+                raise ValueError(message) from None  # as SGLang's routes expect
+            raise HTTPException(status, message) from None
+
+    async def _hand_off(self, chat: Chat, obj: Any, request: Any) -> Any:
+        """Gives the processor's output, and fits `obj` to it. No lease outlasts this."""
         fields = await request.json() if request else {}
         body = chat.body(self) | {name: fields.get(name) for name in _DROPPED_FIELDS}
         body["cache_salt"] = obj.cache_salt
         try:
-            await self._attempt(body, obj)
+            return await self._attempt(body, obj)
         except MMHandoffError as error:
             if not has_lost_rows(error):
                 raise
             _log.warning("a chat is encoded again after %s", error.rule)
-            await self._attempt(body, obj)
+            return await self._attempt(body, obj)
 
-    async def _attempt(self, body: dict[str, Any], obj: Any) -> None:
+    async def _attempt(self, body: dict[str, Any], obj: Any) -> Any:
         def fit(handoff: Handoff) -> tuple[Any, dict[str, Any]]:
             model, digests = self._target.model, self._digests
             checked = check(handoff, model=model, compatible_digests=digests, limits=NO_LIMITS)
@@ -83,25 +90,18 @@ class HandoffManager(TokenizerManager):  # type: ignore[misc]
         async with encoded:
             handoff = self._encoders.handoff_of(encoded)
             checked, params = await off_loop(weight_of(handoff), fit, handoff)
-            order = Order.ready(await fetched(checked, self._target))
-        obj.text = obj.video_data = obj.audio_data = None
-        for name, value in (prompt_of(checked, order) | {"sampling_params": params}).items():
-            setattr(obj, name, value)
+            output = await fetched(checked, self._target)
+        obj.cache_salt, obj.sampling_params = salt_of(checked), params
+        return output
 
 
-def _chat_in(obj: Any) -> Chat | None:
-    lists = (getattr(obj, f"{modality}_data") for modality in MODALITIES)
-    firsts = (items[0] for items in lists if isinstance(items, list) and items)
-    return next((each for each in firsts if isinstance(each, Chat)), None)
-
-
-async def _unless_gone(work: Coroutine[Any, Any, None], request: Any) -> None:
+async def _unless_gone(work: Coroutine[Any, Any, Any], request: Any) -> Any:
     """The server does not cancel a route when its caller hangs up."""
     task = asyncio.create_task(work)
     try:
         while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
             if request and await request.is_disconnected():
                 raise ValueError("the caller left while its media was being encoded")
-        task.result()
+        return task.result()
     finally:
         task.cancel()

@@ -32,11 +32,14 @@ class EngineThread:
         self._loop = asyncio.new_event_loop()
         self._streams: set[Future[None]] = set()
         self._is_dead = False
-        signal.signal(signal.SIGQUIT, self._on_death)  # which is how SGLang reports one
         # The thread never ends, since Linux would take that for the death of the engine's parent.
         threading.Thread(target=self._loop.run_forever, name="sglang", daemon=True).start()
-        with _logging_kept(), _output_to_stderr():
-            self.llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        signal.signal(signal.SIGQUIT, _give_up)  # which is how SGLang reports a death
+        try:
+            with _logging_kept(), _output_to_stderr():
+                self.llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        finally:
+            signal.signal(signal.SIGQUIT, self._on_death)
 
     async def stream(
         self, source: Callable[[], AsyncGenerator[T, None]]
@@ -66,6 +69,11 @@ class EngineThread:
     def _on_death(self, *_: object) -> None:
         self._is_dead = True
         self._loop.call_soon_threadsafe(lambda: [work.cancel() for work in list(self._streams)])
+
+
+def _give_up(*_: object) -> None:
+    """SGLang itself would wait for that process to exit, and then suggest a lack of memory."""
+    raise RuntimeError("one of its processes failed; the cause is in the log above")
 
 
 @contextmanager

@@ -6,14 +6,15 @@ from typing import Any
 
 from sglang.srt.managers.multimodal_processor import PROCESSOR_MAPPING
 
-from mmhandoff.adapters.sglang.inputs import Order
+from mmhandoff.adapters.sglang.inputs import Order, in_place_of_media
 
 
 class TakesHandoffs:
-    async def process_mm_data_async(self, image_data: Any, *args: Any, **kwargs: Any) -> Any:
-        if image_data and isinstance(image_data[0], Order):
-            return await image_data[0].make()
-        return await super().process_mm_data_async(*args, image_data=image_data, **kwargs)  # type: ignore[misc]
+    async def process_mm_data_async(self, *args: Any, **kwargs: Any) -> Any:
+        request = kwargs.get("request_obj")
+        if order := in_place_of_media(request, Order):
+            return await order.make(request)
+        return await super().process_mm_data_async(*args, **kwargs)  # type: ignore[misc]
 
 
 # SGLang has registered its own by now, and looks for classes among this module's names.
