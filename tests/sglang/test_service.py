@@ -26,7 +26,8 @@ PAGE = 16
 
 @pytest.fixture(scope="module")
 async def pair(qwen):
-    async with started(qwen, f"--chunk-tokens={2 * PAGE}", page_size=PAGE) as running:
+    arguments = {"page_size": PAGE, "disable_overlap_schedule": False}  # SGLang's default
+    async with started(qwen, f"--chunk-tokens={2 * PAGE}", **arguments) as running:
         yield running
 
 
