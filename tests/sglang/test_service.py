@@ -137,9 +137,10 @@ async def test_a_video_that_contradicts_its_headers_is_encoded_again(client, qwe
     assert caplog.text.count("again after lease.mispredicted") == 1
 
 
-async def test_every_sampling_option_is_offered(client):
-    offered = (await client.prefill_info()).info.features
-    assert {*features.OF_ENGINES, *features.OF_PREFILL} <= set(offered)
+async def test_it_offers_every_sampling_option_and_states_its_chunk_size(client):
+    info = (await client.prefill_info()).info
+    assert {*features.OF_ENGINES, *features.OF_PREFILL} <= set(info.features)
+    assert info.limits["chunk_tokens"] == 2 * PAGE
 
 
 async def test_drawn_tokens_follow_their_seed_and_keep_raw_logprobs(client, qwen, files):

@@ -7,6 +7,7 @@ import pickle
 import re
 import shutil
 from contextlib import aclosing
+from dataclasses import replace
 from itertools import count
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from mmhandoff.adapters.sglang import describe, engine_args, generate, render
 from mmhandoff.client import AsyncClient
 from mmhandoff.core import Grid, LeaseLostError, TensorHandle
 from mmhandoff.core.positions import with_implied_positions
+from mmhandoff.server.encoder.pruning import prune
 from tests.sglang import faults
 from tests.sglang.engines import SMALL, on_loopback
 from tests.support import newer_oracle, services, tiny_models
@@ -130,6 +132,28 @@ async def test_the_same_ids_and_rows_at_other_positions_share_no_kv(bench, files
     assert first["cached_tokens"] <= handoff.items[0].runs[0].offset
     assert again["cached_tokens"] == len(handoff.token_ids) - 1
     assert bench.is_right(first, request)
+
+
+async def test_text_after_an_empty_first_frame_is_not_shared_between_videos(bench, files):
+    """The two have the same tokens up to their first pad, but not the same positions."""
+
+    async def without_first_frame(*size, **fields):
+        whole = await bench.inline(ask(video(files.clip(9, *size)), **fields))
+        [item] = whole.items
+        kept = np.arange(item.num_pads) >= item.groups[0].rows.length
+        rows = TensorHandle.inline(item.rows.array()[kept])
+        return await bench.run(edit(prune(whole, [kept]), "items.0.rows", rows))
+
+    await without_first_frame(64, 64)
+    after, alone = [await without_first_frame(256, 32, cache_salt=salt) for salt in ("", "alone")]
+    assert after["output_token_logprobs"] == alone["output_token_logprobs"]
+
+
+async def test_a_prompt_that_ends_in_media_is_refused(bench, files):
+    handoff = await bench.inline(ask(image(files.picture())))
+    cut = replace(handoff, token_ids=handoff.token_ids[: handoff.items[0].runs[-1].stop])
+    with refused("engine.positions_differ", "ends in media"):
+        render(with_implied_positions(cut), bench.target, {})
 
 
 async def test_a_borrowed_content_key_poisons_nothing(bench, files):

@@ -40,7 +40,9 @@ class SglangEngine:
         self.model = replace(self._target.model, name=backend.name)
         self.tokenizer = self._target.tokenizer
         self.context_tokens = self._target.context_tokens
-        self.prefix_reuse = not self._llm.tokenizer_manager.config_value("disable_radix_cache")
+        setting = self._llm.tokenizer_manager.config_value
+        self.prefix_reuse = not setting("disable_radix_cache")
+        self.chunk_tokens = max(setting("chunked_prefill_size") or 0, 0)  # -1 turns chunks off
         self.sampling_features = offered(self._llm)
 
     async def generate(

@@ -107,7 +107,8 @@ class Target:
 
     @property
     def rotary_table(self) -> RotaryTable:
-        return RotaryTable("SGLang", self._trained_positions, self.context_tokens)
+        usable = self._trained_positions - self._manager.num_reserved_tokens  # for draft tokens
+        return RotaryTable("SGLang", usable, self.context_tokens)
 
     @cached_property
     def intake(self) -> Intake:
