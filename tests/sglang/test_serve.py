@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack
 
 import numpy as np
-import openai
 import psutil
 import pytest
-from tokenizers import Tokenizer
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.transformers.encoder import TransformersEncoder
@@ -16,7 +14,7 @@ from mmhandoff.core import Limits
 from tests.sglang.engines import MMHANDOFF, ON_A_CPU, SMALL, on_loopback, scheduler_of
 from tests.support import services, tiny_models
 from tests.support.chats import ask, image, turn, video
-from tests.support.fronts import Front, as_message, as_response, with_data_urls
+from tests.support.fronts import EngineServer, as_message, as_response, failing, with_data_urls
 from tests.support.media_host import MediaHost
 from tests.support.meters import Meters
 from tests.support.misleading import with_damaged_image
@@ -38,28 +36,14 @@ FLAGS = SMALL | {
 }
 
 
-class Server(Front):
-    def __init__(self, process, address, checkpoint):
-        vocabulary = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-        ids = range(vocabulary.get_vocab_size())
-        self._no_spaces = {id: -100 for id in ids if vocabulary.decode([id]).isspace()}
-        self.process, self.url = process, f"http://{address}"
-        client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0)
-        super().__init__(client, str(checkpoint))
-
+class Server(EngineServer):
     async def create(self, request, **options):
-        # Its grammars allow any amount of white space, which a random model writes for ever.
-        if "response_format" in options or isinstance(options.get("tool_choice"), dict):
-            options["logit_bias"] = self._no_spaces
         answer = await super().create(request, **options)
         if request.get("return_token_ids"):  # where vLLM has them
             [choice] = answer.choices
             answer.prompt_token_ids = choice.prompt_token_ids
             choice.token_ids = choice.response_token_ids
         return answer
-
-    async def post(self, path, body):
-        return await self.client.post(self.url + path, body=body, cast_to=object)
 
 
 @pytest.fixture(scope="module")
@@ -106,29 +90,14 @@ async def front(checkpoint, encoders, tmp_path_factory):
     command += [f"--encoder={each}" for each in encoders.addresses]
     strict = {"SGLANG_TOOL_STRICT_LEVEL": "2"}  # a forced call then obeys its tool's schema
     with services.Process(command, **ON_A_CPU, **on_loopback(folder), **strict) as running:
-
-        async def is_up():
-            assert running.process.poll() is None, "SGLang did not start"
-            with suppress(OSError):
-                return (await asyncio.to_thread(services.get, address, "/health"))[0] == 200
-            return await asyncio.sleep(0.2, False)
-
-        await services.eventually(is_up, 500)
-        server = Server(running.process, address, checkpoint)
+        server = Server(running.process, address, str(checkpoint), checkpoint, API_KEY)
         async with server.client:
+            await server.until_up()
             yield server
         children = psutil.Process(running.process.pid).children(recursive=True)
         running.process.terminate()
         await asyncio.to_thread(running.process.wait, 120)
         assert not psutil.wait_procs(children, 30)[1]
-
-
-@contextmanager
-def failing(status, *words):
-    with pytest.raises(openai.APIStatusError) as caught:
-        yield
-    assert caught.value.status_code == status, caught.value
-    assert [word for word in words if word not in caught.value.message] == [], caught.value
 
 
 async def test_concurrent_chats_each_match_transformers(front, oracle, files, encoders):

@@ -1,10 +1,8 @@
 """`mmhandoff prefill --engine sglang`, on the real engine."""
 
 import asyncio
-import json
 import signal
 
-import jsonschema
 import numpy as np
 import psutil
 import pytest
@@ -14,11 +12,12 @@ from tests.sglang import faults
 from tests.sglang.engines import scheduler_of, started
 from tests.support import services
 from tests.support.chats import ask, image, turn, video
-from tests.support.fronts import SCHEMA
+from tests.support.fronts import no_blanks
 from tests.support.greedy import greedy_answer
 from tests.support.layouts import edit
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import TOLERANCE, differences
+from tests.support.prefill_checks import check_concurrent_requests, check_schema_is_obeyed, obeying
 from tests.support.refusals import refused
 
 PAGE = 16
@@ -37,17 +36,7 @@ def client(pair):
 
 
 async def test_concurrent_requests_each_match_transformers(client, qwen, files):
-    requests = [
-        ask("What is", max_tokens=8),
-        files.mixed(max_tokens=12),
-        files.mixed(video_pruning_rate=0.5, max_tokens=12),
-        ask(image(files.picture()), image(files.picture())),
-        *(ask(video(files.clip(seed % 3)), "x" * seed, max_tokens=10) for seed in range(8)),
-    ]
-    answers = await asyncio.gather(*(client.chat(request).result() for request in requests))
-    for request, answer in zip(requests, answers, strict=True):
-        assert differences(answer, qwen.oracle.answer(request)) == []
-    assert "logprobs" in differences(answers[1], qwen.oracle.answer(requests[2]))
+    await check_concurrent_requests(client, qwen, files)
 
 
 async def test_tokens_stream_and_rows_come_straight_from_the_encoder(client, files):
@@ -200,22 +189,10 @@ async def test_extreme_options_fail_alone_or_are_bounded(client):
         assert (await client.chat(ask("What is", **extreme)).result()).token_ids
 
 
-def obeying(schema, **fields):
-    form = {"type": "json_schema", "json_schema": {"schema": schema}}
-    return ask("What is", response_format=form, max_tokens=200, **fields)
-
-
 @pytest.mark.parametrize("options", [{}, {"ignore_eos": True, "min_tokens": 150}])
 async def test_an_answer_obeys_its_schema_and_ends_with_it(client, qwen, options):
-    # SGLang allows any amount of white space, and a random model would write nothing else.
-    tokenizer = qwen.engine.tokenizer
-    blanks = {n: -100 for n in range(tokenizer.get_vocab_size()) if tokenizer.decode([n]).isspace()}
-    request = obeying(SCHEMA, logit_bias=blanks, top_logprobs=20, **options)
-    [answer] = (await client.chat(request).result()).choices
-    assert answer.finish_reason == "stop"
-    jsonschema.validate(json.loads(answer.text), SCHEMA)
-    assert 0 < len(answer.top_logprobs[0]) < 20
-    assert sum(np.exp(each.logprob) for each in answer.top_logprobs[0]) == pytest.approx(1)
+    blanks = no_blanks(qwen.engine.tokenizer)
+    await check_schema_is_obeyed(client, ask("What is", logit_bias=blanks, **options))
 
 
 @pytest.mark.parametrize(
@@ -232,7 +209,7 @@ async def test_an_answer_obeys_its_schema_and_ends_with_it(client, qwen, options
 async def test_a_bad_schema_fails_alone(client, qwen, schema):
     beside = asyncio.ensure_future(client.chat(request := ask("them", max_tokens=16)).result())
     with refused("sampling.invalid", "JSON schema"):
-        await client.chat(obeying(schema)).result()
+        await client.chat(obeying(ask("What is"), schema)).result()
     assert differences(await beside, qwen.oracle.answer(request)) == []
 
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import jsonschema
 import numpy as np
 import openai
 import pytest
+from tokenizers import Tokenizer
 
+from tests.support import services
 from tests.support.chats import ask, image, turn, video
 from tests.support.oracle import TOLERANCE
 
@@ -50,6 +53,20 @@ def as_response(url):
 def as_message(url):
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     return [turn("user", {"type": "image", "source": source}, "What is this?")]
+
+
+def no_blanks(tokenizer):
+    """A `logit_bias`. Grammars allow any white space, which a random model writes for ever."""
+    ids = range(tokenizer.get_vocab_size())
+    return {id: -100 for id in ids if tokenizer.decode([id]).isspace()}
+
+
+@contextmanager
+def failing(status, *words, kind=openai.APIStatusError):
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert caught.value.status_code == status, caught.value
+    assert [word for word in words if word not in caught.value.message] == [], caught.value
 
 
 def long_clip(files, seed):
@@ -199,3 +216,30 @@ class Front:
         await moment()
         assert call.cancel(), "the answer ended before the caller could leave"
         await asyncio.wait([call])
+
+
+class EngineServer(Front):
+    """An engine's own HTTP server, as a process."""
+
+    def __init__(self, process, address, model, checkpoint, api_key):
+        self._no_blanks = no_blanks(Tokenizer.from_file(str(checkpoint / "tokenizer.json")))
+        self.process, self.address, self.url = process, address, f"http://{address}"
+        client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+        super().__init__(client, model)
+
+    async def until_up(self):
+        async def is_up():
+            assert self.process.poll() is None, "the server did not start"
+            with suppress(OSError):
+                return (await asyncio.to_thread(services.get, self.address, "/health"))[0] == 200
+            return await asyncio.sleep(0.2, False)
+
+        await services.eventually(is_up, 500)
+
+    async def create(self, request, **options):
+        if "response_format" in options or isinstance(options.get("tool_choice"), dict):
+            options["logit_bias"] = self._no_blanks
+        return await super().create(request, **options)
+
+    async def post(self, path, body):
+        return await self.client.post(self.url + path, body=body, cast_to=object)

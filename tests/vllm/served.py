@@ -1,21 +1,19 @@
 """vLLM's HTTP server as a process, and what its tests share."""
 
-import asyncio
 import json
 import shlex
 import signal
 import sys
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import anthropic
 import openai
 import psutil
-import pytest
-from tokenizers import Tokenizer
 
-from tests.support import services
-from tests.support.fronts import Front
+from tests.support import fronts, services
+from tests.support.fronts import EngineServer
 from tests.support.meters import Meters
 from tests.vllm.environment import SMALL
 
@@ -63,27 +61,15 @@ class Encoder(Meters):
         )
 
 
-class Server(Front):
+class Server(EngineServer):
     def __init__(self, process, address, model, checkpoint):
-        vocabulary = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-        ids = range(vocabulary.get_vocab_size())
-        self._no_spaces = {id: -100 for id in ids if vocabulary.decode([id]).isspace()}
-        self.process, self.address, self.url = process, address, f"http://{address}"
-        options = {"api_key": API_KEY, "max_retries": 0}
-        super().__init__(openai.AsyncOpenAI(base_url=f"{self.url}/v1", **options), model)
+        super().__init__(process, address, model, checkpoint, API_KEY)
         self.anthropic = anthropic.AsyncAnthropic(
             base_url=self.url, auth_token=API_KEY, max_retries=0
         )
 
-    async def create(self, request, **options):
-        # vLLM's grammars allow any amount of white space, which a random model writes for ever.
-        if "response_format" in options or isinstance(options.get("tool_choice"), dict):
-            options["logit_bias"] = self._no_spaces
-        return await super().create(request, **options)
-
     async def post(self, path, body):
-        body = {"model": self.model} | body
-        return await self.client.post(self.url + path, body=body, cast_to=object)
+        return await super().post(path, {"model": self.model} | body)
 
     def metric(self, name):
         found = services.scrape(self.address).items()
@@ -108,17 +94,10 @@ async def server(command, folder, checkpoint, config, **environment):
     path.write_text(json.dumps(CONFIG | config | {"port": int(address.split(":")[1])}))
     environment |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     with services.Process([*command, "--config", path], **environment) as running:
-
-        async def is_up():
-            assert running.process.poll() is None, "vLLM did not start"
-            with suppress(OSError):
-                return (await asyncio.to_thread(services.get, address, "/health"))[0] == 200
-            return await asyncio.sleep(0.2, False)
-
-        await services.eventually(is_up, 500)
         model = config.get("served_model_name", str(checkpoint))
         started = Server(running.process, address, model, checkpoint)
         async with started.client, started.anthropic:
+            await started.until_up()
             yield started
 
 
@@ -136,9 +115,4 @@ def benchmark(url, model, folder, num_prompts, output_tokens, *flags):
     return result["completed"], result["failed"], result["total_output_tokens"]
 
 
-@contextmanager
-def failing(status, *words):
-    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as caught:
-        yield caught
-    assert caught.value.status_code == status, caught.value
-    assert [word for word in words if word not in caught.value.message] == [], caught.value
+failing = partial(fronts.failing, kind=(openai.APIStatusError, anthropic.APIStatusError))

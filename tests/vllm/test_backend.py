@@ -9,7 +9,6 @@ import sys
 from dataclasses import replace
 from unittest.mock import patch
 
-import jsonschema
 import numpy as np
 import pytest
 import typer
@@ -28,10 +27,11 @@ from mmhandoff.server import backends
 from mmhandoff.server.settings import PrefillSettings
 from tests.support import services
 from tests.support.chats import ask, image, video
-from tests.support.fronts import SCHEMA
+from tests.support.fronts import no_blanks
 from tests.support.greedy import greedy_answer
 from tests.support.misleading import DAMAGED_PART, with_damaged_image
 from tests.support.oracle import TOLERANCE, differences
+from tests.support.prefill_checks import check_schema_is_obeyed, obeying
 from tests.support.refusals import refused
 from tests.vllm.environment import SMALL
 
@@ -180,24 +180,11 @@ async def test_options_that_would_end_the_worker_fail_alone_or_are_bounded(clien
         assert (await client.chat(greedy[0] | extreme).result()).token_ids
 
 
-def obeying(request, schema):
-    form = {"type": "json_schema", "json_schema": {"schema": schema}}
-    return request | {"response_format": form, "max_tokens": 200}
-
-
 @pytest.mark.parametrize("options", [{}, {"ignore_eos": True, "min_tokens": 150}])
 async def test_an_answer_obeys_its_schema_and_ends_with_it(client, engine, greedy, ends, options):
-    # vLLM allows any amount of white space, and a random model would write nothing else.
-    tokens = range(engine.tokenizer.get_vocab_size())
-    blanks = {token: -100 for token in tokens if engine.tokenizer.decode([token]).isspace()}
+    blanks = no_blanks(engine.tokenizer)
     blanks[ends[1]] = -100  # it is no special token, so it would be written after the JSON
-    request = obeying(greedy[0], SCHEMA) | options | {"top_logprobs": 20, "logit_bias": blanks}
-    [answer] = (await client.chat(request).result()).choices
-    assert answer.finish_reason == "stop"
-    jsonschema.validate(json.loads(answer.text), SCHEMA)
-    # As the manual says, these log-probs are among the tokens that the schema allows.
-    assert 0 < len(answer.top_logprobs[0]) < 20
-    assert sum(np.exp(each.logprob) for each in answer.top_logprobs[0]) == pytest.approx(1)
+    await check_schema_is_obeyed(client, greedy[0] | options | {"logit_bias": blanks})
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.support.chats import ask, image, turn, video
 from tests.support.layouts import edit
 from tests.support.misleading import DAMAGED_PART, with_damaged_image, with_mispredicted_videos
 from tests.support.oracle import differences
+from tests.support.prefill_checks import check_concurrent_requests
 from tests.support.refusals import refused
 from tests.vllm.environment import SMALL
 
@@ -47,17 +48,7 @@ async def client(pair):
 
 
 async def test_concurrent_requests_each_match_transformers(client, qwen, files):
-    requests = [
-        ask("What is", max_tokens=8),
-        files.mixed(max_tokens=12),
-        files.mixed(video_pruning_rate=0.5, max_tokens=12),
-        ask(image(files.picture()), image(files.picture())),
-        *(ask(video(files.clip(seed % 3)), "x" * seed, max_tokens=10) for seed in range(8)),
-    ]
-    answers = await asyncio.gather(*(client.chat(request).result() for request in requests))
-    for request, answer in zip(requests, answers, strict=True):
-        assert differences(answer, qwen.oracle.answer(request)) == []
-    assert "logprobs" in differences(answers[1], qwen.oracle.answer(requests[2]))
+    await check_concurrent_requests(client, qwen, files)
 
 
 async def test_tokens_stream_and_usage_counts_hits_and_fetches(client, files):

@@ -15,8 +15,8 @@ from fastapi import HTTPException
 from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
 from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 
+from mmhandoff.adapters.models.families import MODALITIES
 from mmhandoff.adapters.models.template import arguments_of
-from mmhandoff.adapters.sglang.inputs import MODALITIES
 from mmhandoff.adapters.shared.refusals import own_template_only, require_allowed, unsupported
 
 Entry = dict[str, Any]

@@ -100,9 +100,8 @@ def _arguments(backend: Backend) -> dict[str, Any]:
         if given.get(name, value) != value:
             message = f"{name} cannot be set, since the service's answers depend on it"
             raise InvalidRequestError("setting.invalid", message)
-    device, _, number = (get_device() if backend.device == "auto" else backend.device).partition(
-        ":"
-    )
+    chosen = get_device() if backend.device == "auto" else backend.device
+    device, _, number = chosen.partition(":")
     flags: dict[str, Any] = {
         "device": device,
         "base_gpu_id": int(number or 0),

@@ -14,6 +14,7 @@ from sglang.srt.managers.req_types import Modality, MultimodalDataItem, Multimod
 
 from mmhandoff.adapters.interface import RowSource
 from mmhandoff.adapters.models.arrays import to_torch
+from mmhandoff.adapters.models.families import MODALITIES
 from mmhandoff.adapters.models.placement import item_hashes, positions_through_next
 from mmhandoff.adapters.sglang.target import Target
 from mmhandoff.core.checked import CheckedHandoff
@@ -24,8 +25,6 @@ from mmhandoff.transport.reader import RowReader
 from mmhandoff.transport.threads import run_to_end
 
 T = TypeVar("T")
-
-MODALITIES = ("image", "video", "audio")
 
 
 class Order:
@@ -78,8 +77,7 @@ def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
     if positions[0, -1] != positions[0, -2] + 1:
         message = "the prompt ends in media, so SGLang would misplace an answer that it preempts"
         raise InvalidHandoffError("engine.positions_differ", message, "mrope.delta")
-    target.rotary_table.require_room(positions, 1)
-    return target.rotary_table.longest_answer(positions)
+    return target.rotary_table.require_room(positions, 1)
 
 
 def prompt_of(checked: CheckedHandoff, order: Order) -> dict[str, Any]:
@@ -126,7 +124,6 @@ def processor_output(checked: CheckedHandoff, rows: Sequence[Array]) -> Any:
         padded_input_ids=MultimodalProcessorOutput.build_padded_input_ids(token_ids, items),
         im_token_id=pads.get("image"),
         video_token_id=pads.get("video"),
-        audio_token_id=pads.get("audio"),
     )
     if handoff.mrope:
         output.mrope_positions = torch.from_numpy(checked.window(0, len(token_ids)).positions)

@@ -13,9 +13,10 @@ from typing import Any
 from fastapi import HTTPException
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
+from mmhandoff.adapters.models.families import MODALITIES
 from mmhandoff.adapters.sglang.calls import within_room
 from mmhandoff.adapters.sglang.chats import Chat, HandoffChat
-from mmhandoff.adapters.sglang.inputs import MODALITIES, Order, fetched, in_place_of_media, salt_of
+from mmhandoff.adapters.sglang.inputs import Order, fetched, in_place_of_media, salt_of
 from mmhandoff.adapters.sglang.target import Target
 from mmhandoff.adapters.shared.encoders import Encoders, ServerSettings
 from mmhandoff.adapters.shared.refusals import reply_to

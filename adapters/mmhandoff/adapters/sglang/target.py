@@ -10,7 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmhandoff.adapters.shared.launch import flag_of, refuse_revision, require_interleaved, unfit
+from mmhandoff.adapters.shared.launch import (
+    flag_of,
+    host_intake,
+    refuse_revision,
+    require_interleaved,
+    unfit,
+)
 from mmhandoff.adapters.shared.rotary import RotaryTable
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.transport.intake import IntakeSettings, encoder_channels, open_intake
@@ -59,10 +65,8 @@ def describe(engine: Any, *, intake: Mapping[str, Any] | None = None) -> Target:
 
     `intake` says how rows are fetched: its keys are prefill flags, such as `allow_encoder`.
     """
-    try:
-        settings = IntakeSettings(**intake or {})
-    except TypeError as error:
-        raise InvalidRequestError("setting.invalid", f"intake: {error}") from None
+    settings = host_intake(intake, "SGLang")
+    encoder_channels(settings)  # what the first fetch would refuse
     return Target(engine.tokenizer_manager, settings)
 
 
@@ -73,10 +77,6 @@ class Target:
         from mmhandoff.adapters.models.checkpoint import Checkpoint
 
         config = _manager.model_config
-        if _settings.gpu is not None:
-            message = "the SGLang adapter takes rows in host memory, so it cannot use CUDA IPC"
-            raise InvalidRequestError("setting.invalid", message)
-        encoder_channels(_settings)  # what the first fetch would refuse
         _refuse_unfit(_manager.config_value)
         _require_proven(config.hf_config.model_type)
         has_processor = type(_manager.mm_processor).__module__.startswith(_PROCESSORS)

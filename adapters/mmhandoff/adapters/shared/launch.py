@@ -9,6 +9,7 @@ from typing import Any
 
 from mmhandoff.adapters.models.families import family_of
 from mmhandoff.core.errors import InvalidRequestError, MMHandoffError
+from mmhandoff.transport.intake import IntakeSettings
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 OWN_TEMPLATE = (
@@ -41,6 +42,17 @@ def refuse_revision(given: Mapping[str, Any]) -> None:
     if given.get("revision"):
         message = "revision would be ignored; download that revision, and give its folder"
         raise InvalidRequestError("setting.invalid", message)
+
+
+def host_intake(given: Mapping[str, Any] | None, engine: str) -> IntakeSettings:
+    try:
+        settings = IntakeSettings(**given or {})
+    except TypeError as error:
+        raise InvalidRequestError("setting.invalid", f"intake: {error}") from None
+    if settings.gpu is not None:
+        message = f"the {engine} adapter takes rows in host memory, so it cannot use CUDA IPC"
+        raise InvalidRequestError("setting.invalid", message)
+    return settings
 
 
 def require_interleaved(config: Any, engine: str) -> None:

@@ -26,8 +26,8 @@ class RotaryTable:
         most = 0 if positions[:, :-1].max() >= size else size - int(positions[0, -1]) + 1
         return most if most < self.context_tokens - (positions.shape[1] - 1) else None
 
-    def require_room(self, positions: Array, max_tokens: int | None) -> None:
-        """With no `max_tokens`, the answer may run to the end of the context."""
+    def require_room(self, positions: Array, max_tokens: int | None) -> int | None:
+        """Gives `longest_answer`. With no `max_tokens`, the answer may run to the context's end."""
         most = self.longest_answer(positions)
         if most is not None and not 0 < (max_tokens or 0) <= most:
             remedy = f"set max_tokens to {most} or less" if most else "shorten it"
@@ -37,3 +37,4 @@ class RotaryTable:
                 f"{self.engine} has for this model; {remedy}",
                 "mrope.positions",
             )
+        return most

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmhandoff.adapters.models.families import family_of
-from mmhandoff.adapters.shared.launch import refuse_revision
+from mmhandoff.adapters.shared.launch import host_intake, refuse_revision
 from mmhandoff.adapters.vllm import whole_runs
 from mmhandoff.adapters.vllm.architectures import architecture_of, refuse_misread_config
 from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, MISTRAL_WEIGHTS, PREFIX
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
-from mmhandoff.transport.intake import IntakeSettings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -44,13 +43,7 @@ def engine_args(
     refuse_revision(given)
     folder = model_folder(os.fspath(model))
     architecture = _architecture_in(folder)
-    try:
-        settings = asdict(IntakeSettings(**intake or {}))
-    except TypeError as error:
-        raise InvalidRequestError("setting.invalid", f"intake: {error}") from None
-    if settings["gpu"] is not None:
-        message = "the vLLM adapter takes rows in host memory, so it cannot use CUDA IPC"
-        raise InvalidRequestError("setting.invalid", message)
+    settings = asdict(host_intake(intake, "vLLM"))
     overrides = given.pop("hf_overrides", {})
     if isinstance(overrides, Mapping):
         overrides = {"architectures": [architecture], **overrides}
