@@ -58,7 +58,7 @@ async def test_each_item_is_encoded_once_at_its_home_whichever_request_brings_it
             own = [seed_of(page) for page in pages if home_of(page, client.backends) == address]
             made = backend.towered or [seed for seed, _ in towered(backend)]
             assert sorted(made) == own
-            assert await metric(client.pages[address], "items_total:miss") == (len(own) or None)
+            assert await metric(client.pages[address], "items_total:miss") == len(own)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
@@ -34,15 +33,14 @@ from mmhandoff.rpc.credentials import admits
 from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
 from mmhandoff.rpc.offload import off_loop
 from mmhandoff.rpc.status import DETAILS_KEY, to_status
+from mmhandoff.server.calls import Call, current_call
+from mmhandoff.server.metrics import Metrics
 from mmhandoff.server.patience import Patience
-from mmhandoff.server.telemetry import Metrics
 
 _log = logging.getLogger("mmhandoff.server")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Observer = Callable[[Context], AbstractAsyncContextManager[None]]
-
-_ALWAYS_LOGGED = ("Encode", "Generate")  # the others only when they are refused
 
 _UNREAD_SECONDS = 60.0  # for a caller to take a message, once gRPC's buffers are full
 _UNSENT_SECONDS = 600.0  # for a first message, which holds no slot and may be 1 GiB
@@ -252,7 +250,7 @@ async def observed(
     method = path.rpartition("/")[2]
     headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
     request_id = REQUEST_ID_FORM.fullmatch(headers.get(REQUEST_ID, ""))
-    began, facts = time.perf_counter(), {"code": "OK"}
+    current_call.set(call := Call(method, metrics))
     try:
         with traced(path, request_id[0] if request_id else None, headers):
             try:
@@ -260,13 +258,10 @@ async def observed(
             except asyncio.CancelledError:
                 if method not in ("Fetch", "Assist"):  # which is how a reader ends these
                     is_late = (left := context.time_remaining()) is not None and left < 0.01
-                    facts["code"] = "DEADLINE_EXCEEDED" if is_late else "CANCELLED"
+                    call.code = "DEADLINE_EXCEEDED" if is_late else "CANCELLED"
                 raise
             except Exception as raised:
-                error = as_typed(raised)
-                # The rule alone: a message can quote the request.
-                facts = {"code": error.code, "rule": error.rule}
-                metrics.refusals.labels(error.rule).inc()
+                call.fail(error := as_typed(raised))
                 if error.rule == "engine.dead":
                     on_death()
                 # gRPC keeps an abort in a cycle, and with it these frames and the request's files.
@@ -274,10 +269,7 @@ async def observed(
                 raised.__context__ = None
                 raise error from None
             finally:
-                metrics.calls.labels(method, facts["code"]).inc()
-                if method in _ALWAYS_LOGGED or "rule" in facts:
-                    milliseconds = round((time.perf_counter() - began) * 1000, 1)
-                    _log.info(method, extra={"facts": {**facts, "ms": milliseconds}})
+                call.end()
     except MMHandoffError as failure:
         await _abort(context, failure)
 

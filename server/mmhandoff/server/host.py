@@ -22,8 +22,8 @@ from mmhandoff.rpc.credentials import read_tokens
 from mmhandoff.server.admission import Admission
 from mmhandoff.server.handler import Handler, OpenHandler, observed
 from mmhandoff.server.listening import listen_on
+from mmhandoff.server.metrics import Metrics
 from mmhandoff.server.settings import ServiceSettings
-from mmhandoff.server.telemetry import Metrics
 
 _log = logging.getLogger("mmhandoff.server")
 

@@ -1,4 +1,4 @@
-"""A service's metrics, timings, log and traces. None holds a prompt, media, token or lease id."""
+"""Where a service's log lines and spans go, and in what form."""
 
 from __future__ import annotations
 
@@ -6,95 +6,19 @@ import json
 import logging
 import os
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
-from functools import cache
 from importlib import import_module
 
 from opentelemetry import trace
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.rpc.metadata import current_request_id, is_tracing, tracer
-
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
+from mmhandoff.rpc.metadata import current_request_id
 
 _EXPORTERS = {"http/protobuf": "http", "grpc": "grpc"}
 _FLUSH_SECONDS = 3.0
-
-
-class Metrics:
-    """docs/deployment.md lists them."""
-
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self.calls = self._counter("calls", "Calls that have ended.", "method", "code")
-        self.refusals = self._counter("refusals", "Failed calls, by their first rule.", "rule")
-        self.row_bytes = self._counter("row_bytes", "Rows sent or received.", "transport")
-        self.items = self._counter("items", "Items asked of the encoder.", "cache")
-        self.file_bytes = self._counter("file_bytes", "Media, by where it came from.", "source")
-        self.assists = self._counter("assists", "Items and stretches asked of peers.", "outcome")
-        self.tokens = self._counter("tokens", "Tokens of finished answers.", "kind")
-        self.queue_depth = Gauge(
-            "mmhandoff_queue_depth", "Work that has not ended.", ["queue"], registry=self.registry
-        )
-        self._stage = cache(self.histogram("stage_seconds", "Time per stage.", "stage").labels)
-
-    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        Gauge(f"mmhandoff_{name}", meaning, registry=self.registry).set_function(read)
-
-    def histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(
-            f"mmhandoff_{name}", meaning, labels, buckets=_SECONDS, registry=self.registry
-        )
-
-    def observe(self, timings_ms: Mapping[str, float]) -> None:
-        for stage, milliseconds in timings_ms.items():
-            self._stage(stage).observe(milliseconds / 1000)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        counter = Counter(f"mmhandoff_{name}", meaning, labels, registry=self.registry)
-        # Finding a child by its labels costs more than counting does.
-        counter.labels = cache(counter.labels)  # type: ignore[method-assign]
-        return counter
-
-
-class Stopwatch:
-    """Time per stage of one request. Each lap is also a span of its trace."""
-
-    def __init__(self) -> None:
-        self.timings_ms: dict[str, float] = {}
-        self._last_ns = time.perf_counter_ns()
-        self._spans: dict[str, tuple[trace.Span, int]] = {}  # each with its start
-        self._is_tracing = is_tracing()
-
-    def lap(self, stage: str) -> None:
-        """Charge the time since the last lap to `stage`."""
-        elapsed_ns = time.perf_counter_ns() - self._last_ns
-        self._last_ns += elapsed_ns
-        self.timings_ms[stage] = self.timings_ms.get(stage, 0) + elapsed_ns / 1e6
-        if self._is_tracing:
-            start = time.time_ns() - elapsed_ns
-            span = tracer.start_span(stage, start_time=start)
-            span.end()
-            self._spans[stage] = span, start
-
-    def split(self, stage: str, parts: Mapping[str, float]) -> None:
-        """Charge seconds of a lap to stages of their own, whose spans lie end to end in its own."""
-        for part, seconds in parts.items():
-            self.timings_ms[stage] -= seconds * 1000
-            self.timings_ms[part] = seconds * 1000
-        if not self._is_tracing:
-            return
-        span, start = self._spans[stage]
-        for part, seconds in parts.items():
-            stop = start + int(seconds * 1e9)
-            tracer.start_span(part, trace.set_span_in_context(span), start_time=start).end(stop)
-            start = stop
 
 
 def start_logging(service: str, as_json: bool) -> None:

@@ -58,8 +58,10 @@ async def assisting(
         await pipeline.start(request)
         if is_whole and not item.has_passed_rules:  # or it could not be cached
             layout = await pipeline.lay_out(request)
+            request.call.watch.begin("vision")
             await item.reaches(State.WHOLE if item.pruning_rate else State.ENCODING)
             await pipeline.checked(request, layout, inline=False)
+        request.call.watch.begin("vision")  # its rows are sent as they are made
         yield item
 
 

@@ -31,9 +31,9 @@ from mmhandoff.rpc.metadata import outgoing
 from mmhandoff.server.encoder.files import Content, by_digests
 from mmhandoff.server.encoder.request import Conversation, MediaPart
 from mmhandoff.server.encoder.scheduler import Turns
+from mmhandoff.server.metrics import Metrics
 from mmhandoff.server.patience import Patience
 from mmhandoff.server.settings import EncoderSettings
-from mmhandoff.server.telemetry import Metrics
 from mmhandoff.transport.fetch_call import RowStream
 from mmhandoff.transport.grpc_stream import GrpcReceiver
 from mmhandoff.transport.intake import encoder_channels
@@ -93,7 +93,9 @@ class Fleet:
         self._settings = settings
         self._channels = encoder_channels(settings.intake)
         self._receiver = GrpcReceiver()
-        self._outcomes = metrics.assists.labels
+        self._outcomes = metrics.counter(
+            "assists", "Items and stretches asked of peers.", outcome=("done", "failed")
+        )
         self._works_alone = not (settings.allow_encoder or is_local(settings.listen))
         self._has_said_so = False
         self._avoided_until: dict[str, float] = {}

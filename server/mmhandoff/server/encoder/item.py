@@ -22,6 +22,7 @@ from mmhandoff.adapters.interface import (
 from mmhandoff.core.errors import CallCancelledError, InternalError, MMHandoffError
 from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array, TensorHandle
+from mmhandoff.server.calls import Stopwatch
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.failures import detached, is_misprediction, mispredicted
 from mmhandoff.server.encoder.fleet import Errand
@@ -30,7 +31,7 @@ from mmhandoff.server.encoder.rows import check_rows, store_rows
 from mmhandoff.server.encoder.scheduler import Job, Scheduler, Turns
 from mmhandoff.server.encoder.stretches import Stretches
 from mmhandoff.server.encoder.whole_items import WholeItems
-from mmhandoff.server.telemetry import Metrics, Stopwatch
+from mmhandoff.server.metrics import Metrics
 from mmhandoff.transport.arena import Arena, Slot
 from mmhandoff.transport.threads import run_to_end
 
@@ -202,6 +203,7 @@ class EncodedItem:
 
     async def _encode(self, plan: Plan, errand: Errand) -> None:
         watch = Stopwatch()  # an Encode that returns early does not see this time
+        watch.begin("tower")
         rows, context = self.rows, self._context
         steps = self._steps or range(plan.expansion.grid.t)
         stretches = Stretches(plan, steps, self, context.scheduler, errand)
@@ -222,7 +224,7 @@ class EncodedItem:
         if (twin := context.arena.twin) and (self.pruning_rate or stretches.is_shared):
             await run_to_end(lambda: twin.write(self.reserved, 0, self.rows))
         context.arena.shrink(self.reserved, self.handle.num_bytes)
-        watch.lap("tower")
+        watch.stop()
         context.metrics.observe(watch.timings_ms)
         self._num_ready, self.state = self.handle.shape[0], State.WHOLE
 

@@ -12,6 +12,8 @@ from functools import partial
 from typing import cast
 from weakref import WeakValueDictionary
 
+from prometheus_client import Counter
+
 from mmhandoff.adapters.interface import (
     Encoder,
     Expansion,
@@ -35,6 +37,7 @@ from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Lease, TensorHandle
 from mmhandoff.rpc.offload import off_loop
 from mmhandoff.server.admission import max_prompt_tokens, require_fit
+from mmhandoff.server.calls import Call, current_call
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.failures import call_back_end, is_misprediction, mispredicted, naming
 from mmhandoff.server.encoder.files import Content
@@ -46,7 +49,6 @@ from mmhandoff.server.encoder.store import Holding, Store, new_lease_id
 from mmhandoff.server.encoder.uploads import Uploads
 from mmhandoff.server.handler import RequestStream
 from mmhandoff.server.settings import EncoderSettings
-from mmhandoff.server.telemetry import Stopwatch
 from mmhandoff.v1 import encoder_pb2, handoff_pb2, tensor_pb2
 
 _BYTES_PER_TOKEN = 32  # of an id and its positions, to judge how long the rules will take
@@ -58,7 +60,7 @@ class Request:
     conversation: Conversation
     team: Team
     holding: Holding
-    watch: Stopwatch = field(default_factory=Stopwatch)
+    call: Call = field(default_factory=current_call.get)
     sources: list[Source] = field(default_factory=list)
     making: list[asyncio.Task[None]] = field(default_factory=list)  # these hold its files
 
@@ -77,6 +79,7 @@ class Pipeline:
     layout_threads: Executor
     address: str
     locate: Callable[[EncodedItem], list[tensor_pb2.Location]]
+    item_counts: Callable[[str], Counter]  # by cache outcome
     # Of the requests that peers lead, by their ids.
     peers_turns: WeakValueDictionary[str | None, Turns] = field(default_factory=WeakValueDictionary)
 
@@ -97,7 +100,9 @@ class Pipeline:
                 except LeaseLostError as error:  # each file can contradict its headers once
                     if not (retries and is_misprediction(error)):
                         raise
-        seconds, timings = self.store.lease_seconds, request.watch.timings_ms
+                    request.call.add("retries", 1)
+        request.call.watch.stop()
+        seconds, timings = self.store.lease_seconds, request.call.watch.timings_ms
         return encoder_pb2.EncodeResponse(
             handoff=handoff, lease_seconds=seconds, timings_ms=timings
         )
@@ -114,12 +119,15 @@ class Pipeline:
     ) -> AsyncIterator[Request]:
         """A request with its files. It `waits` for room for them, and `keeps` them for later."""
         request = Request(conversation, team, Holding(self.store))
+        request.call.watch.begin("upload")
+        request.call.facts["items"] = len(conversation.media)
         options, uploads = self._options_for(conversation), self.uploads
         seconds = self.settings.reserve_seconds if waits else 0
         share = await uploads.reserve(conversation.media, seconds)
         try:
             with closing(request.holding):
-                received = await uploads.receive(conversation, stream, share, request.watch, keeps)
+                received = await uploads.receive(conversation, stream, share, keeps)
+                request.call.watch.begin("process")
                 parts = zip(conversation.media, received, options, strict=True)
                 for part, contents, own in parts:
                     request.sources.append(self._source(request, part, contents, own))
@@ -176,13 +184,9 @@ class Pipeline:
     async def _encode(
         self, request: Request, first: encoder_pb2.EncodeRequest
     ) -> handoff_pb2.Handoff:
-        watch = request.watch
         await self.plan(request)
-        watch.lap("process")
         layout = await self.lay_out(request)
-        watch.lap("layout")
         await self.start(request)
-        watch.lap("reserve")
         items = request.items
 
         # A round trip would cost more than carrying so few rows in the handoff.
@@ -190,19 +194,20 @@ class Pipeline:
         # An SDK encodes again only once, so no other file of this request may fail it then.
         is_retry = any(item.key in self.context.mispredicted for item in items)
         early = first.return_early and not inline and not is_retry
+        request.call.watch.begin("vision")
         # A pruned video's layout depends on its rows.
         await self._all_reach(
             request, lambda item: State.ENCODING if early and not item.pruning_rate else State.WHOLE
         )
-        watch.lap("vision")
         handoff = await self.checked(request, layout, inline)
         for part, item, entry in zip(request.conversation.media, items, handoff.items, strict=True):
             if not inline:
                 self.store.grant(entry.rows.lease.id, item, part.origin, first.encode_id)
-        watch.lap("layout")
+        request.call.facts["items_pending"] = sum(item.state is not State.WHOLE for item in items)
         return handoff
 
     async def plan(self, request: Request) -> None:
+        request.call.watch.begin("process")
         whole_items = self.context.whole_items
         new: list[Source] = []
         is_new = not all(self.store.has(source.key) for source in request.sources)
@@ -211,10 +216,11 @@ class Pipeline:
                 await self._plan_each(request, new)
             grids = (item.expansion.grid for item in request.items if not item.slot)
             request.team.is_worthwhile = sum(g.t * g.h * g.w for g in grids) > _SMALL_PATCHES
+            request.call.facts["row_bytes"] = sum(item.handle.num_bytes for item in request.items)
         finally:
             for source in new:
                 if not source.stretch_of:
-                    self._count("peer" if source.errand.home() else "miss")
+                    self._count(request, "peer" if source.errand.home() else "miss")
 
     async def _plan_each(self, request: Request, new: list[Source]) -> None:
         def make(source: Source) -> EncodedItem:
@@ -224,7 +230,7 @@ class Pipeline:
         num_rows = 0
         for part, source in zip(request.conversation.media, request.sources, strict=True):
             if self.store.has(source.key):
-                self._count("hit")
+                self._count(request, "hit")
             else:
                 new.append(source)
             item = request.holding.find(source.key, partial(make, source))
@@ -235,11 +241,13 @@ class Pipeline:
             if not source.stretch_of:  # which is not pruned yet
                 self._require_fit(request, num_rows := num_rows + item.num_kept, "at least ")
 
-    def _count(self, outcome: str) -> None:
-        self.context.metrics.items.labels(outcome).inc()
+    def _count(self, request: Request, outcome: str) -> None:
+        self.item_counts(outcome).inc()
+        request.call.add(f"items_{outcome}", 1)
 
     async def start(self, request: Request) -> None:
         """Reserves the rows of planned items, and sets the tower to work."""
+        request.call.watch.begin("reserve")
         expansions = [item.expansion for item in request.items]
         await request.holding.reserve()
         await self._all_reach(request, lambda _: State.ENCODING)
@@ -250,6 +258,7 @@ class Pipeline:
             self.context.scheduler.submit(jobs, request.team.turns)
 
     async def lay_out(self, request: Request) -> Handoff:
+        request.call.watch.begin("layout")
         conversation, items, backend = request.conversation, request.items, self.context.backend
         expansions = (item.expansion for item in items)
 
@@ -267,7 +276,8 @@ class Pipeline:
         loop = asyncio.get_running_loop()
         layout = await loop.run_in_executor(self.layout_threads, call_back_end, lay_out)
         num_dropped = sum(item.num_pads for item in layout.items) - sum(i.num_kept for i in items)
-        self._require_fit(request, len(layout.token_ids) - num_dropped)
+        request.call.facts["prompt_tokens"] = num_tokens = len(layout.token_ids) - num_dropped
+        self._require_fit(request, num_tokens)
         return layout
 
     def _require_fit(self, request: Request, num_tokens: int, qualifier: str = "") -> None:
@@ -286,6 +296,7 @@ class Pipeline:
 
     async def checked(self, request: Request, layout: Handoff, inline: bool) -> handoff_pb2.Handoff:
         """Its leases are still to be granted."""
+        request.call.watch.begin("layout")
         items, conversation = request.items, request.conversation
         handles = [TensorHandle.inline(i.rows) if inline else self._leased(i) for i in items]
 

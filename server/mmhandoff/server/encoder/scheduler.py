@@ -27,10 +27,12 @@ from mmhandoff.adapters.interface import Piece
 from mmhandoff.core.errors import CallCancelledError, MMHandoffError
 from mmhandoff.core.tensor import Array
 from mmhandoff.server.encoder.failures import detached, miscount
+from mmhandoff.server.metrics import Metrics
 from mmhandoff.transport.threads import outlast
 
 PIECES_PER_JOB = 3  # in memory at once: one in the tower, one waiting and one being decoded
 _TURN_SECONDS = 0.01
+_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 
 _log = logging.getLogger("mmhandoff.server")
 
@@ -85,7 +87,12 @@ class _Waiting(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, run_tower: RunTower, decode_threads: int, batch_patches: int, max_pixel_bytes: int
+        self,
+        run_tower: RunTower,
+        decode_threads: int,
+        batch_patches: int,
+        max_pixel_bytes: int,
+        metrics: Metrics,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._run_tower = run_tower
@@ -94,7 +101,8 @@ class Scheduler:
         self._tower = ThreadPoolExecutor(1, thread_name_prefix="tower")
         self._lock = threading.Lock()
         self._idle_threads = decode_threads
-        self._is_tower_idle = True
+        self._busy_since: float | None = None  # of the tower, while it has a batch
+        self._busy_seconds = 0.0  # of the batches that have ended
         self._requests: dict[Turns, None] = {}  # whose turn is next comes first
         self._waiting: list[_Waiting] = []  # a heap
         self._arrivals = count()
@@ -102,6 +110,10 @@ class Scheduler:
         # By `Job.is_brief`. Each kind has half, so that long videos cannot keep images out.
         self._held_bytes = {False: 0, True: 0}
         self._half_budget = max_pixel_bytes // 2
+        self._batch_sizes = metrics.histogram(
+            "tower_batch_size", "Pieces in one run of the vision tower.", _BATCH_SIZES
+        )
+        metrics.total("tower_busy_seconds", "Time that the vision tower has worked.", self._worked)
 
     @property
     def pixel_bytes(self) -> int:
@@ -131,6 +143,12 @@ class Scheduler:
         if job.error:
             raise detached(job.error)
         return job.result
+
+    def _worked(self) -> float:
+        """With the batch in progress, or a long one would read as idleness and then as a spike."""
+        with self._lock:  # a total that fell, however little, would read as a restart
+            since = self._busy_since
+            return self._busy_seconds + (0 if since is None else time.monotonic() - since)
 
     # On the pool's threads and the tower's.
 
@@ -171,12 +189,13 @@ class Scheduler:
                 self._dispatch()
             return self._is_wanted(job, request)
 
-    def _run_batch(self, batch: list[_Waiting]) -> None:
+    def _run_batch(self, batch: list[_Waiting], began: float) -> None:
         self._run(batch)
         jobs = [each.job for each in batch]
         batch.clear()  # and with it the pixels
         with self._lock:
-            self._is_tower_idle = True
+            self._busy_seconds += time.monotonic() - began
+            self._busy_since = None
             for job in jobs:
                 job.num_in_memory -= 1
                 self._settle(job)
@@ -185,6 +204,7 @@ class Scheduler:
     def _run(self, batch: list[_Waiting]) -> None:
         if not (batch := [each for each in batch if not each.job.error]):
             return
+        self._batch_sizes.observe(len(batch))
         try:
             rows = self._run_tower([each.piece for each in batch], list(map(_rows_of, batch)))
             written = list(zip(batch, rows, strict=True))
@@ -212,9 +232,9 @@ class Scheduler:
     # Under the lock.
 
     def _dispatch(self) -> None:
-        if self._is_tower_idle and self._waiting:
-            self._is_tower_idle = False
-            self._tower.submit(self._run_batch, self._next_batch())
+        if self._busy_since is None and self._waiting:
+            self._busy_since = time.monotonic()
+            self._tower.submit(self._run_batch, self._next_batch(), self._busy_since)
         while self._idle_threads > 0 and (turn := self._next_turn()):
             self._begin_turn(*turn)
 

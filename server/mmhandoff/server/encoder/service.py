@@ -13,6 +13,7 @@ from mmhandoff.adapters.interface import Encoder, PlansItems
 from mmhandoff.core import features
 from mmhandoff.core.errors import CallCancelledError, InvalidHandoffError, InvalidRequestError
 from mmhandoff.server.admission import Admission, require_features, service_info
+from mmhandoff.server.calls import current_call
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.assist import assisting
 from mmhandoff.server.encoder.failures import naming
@@ -29,8 +30,8 @@ from mmhandoff.server.encoder.whole_items import WholeItems
 from mmhandoff.server.handler import RequestStream
 from mmhandoff.server.host import Stop, serving
 from mmhandoff.server.listening import bind
+from mmhandoff.server.metrics import Metrics, build_labels
 from mmhandoff.server.settings import EncoderSettings
-from mmhandoff.server.telemetry import Metrics
 from mmhandoff.transport import cuda_ipc, grpc_stream, shared_memory
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.interface import Outgoing, Sender
@@ -72,7 +73,12 @@ class EncoderService:
         self.admission = Admission(settings.max_requests)
         # Apart, so that work for peers never has a caller turned away.
         self._assists = Admission(settings.max_requests * CALLS_PER_PEER)
-        self.metrics = metrics = Metrics()
+        self.metrics = metrics = Metrics(
+            "encoder", "Encode", **build_labels(settings, backend.model)
+        )
+        self._row_bytes = metrics.counter("row_bytes", "Rows offered to readers.", transport=())
+        for queue in ("media", "tower"):
+            metrics.queue_depth.labels(queue)
         metrics.gauge("held_bytes", "Rows reserved, leased or pinned.", lambda: store.held_bytes)
         metrics.gauge("cached_bytes", "Rows that only the cache holds.", lambda: arena.cached_bytes)
         metrics.gauge("leases", "Leases that have not ended.", lambda: store.num_leases)
@@ -87,8 +93,19 @@ class EncoderService:
         metrics.gauge("upload_bytes", "Set aside for files.", lambda: uploads.used_bytes)
         metrics.queue_depth.labels("upload").set_function(lambda: uploads.num_waiting)
         fleet = Fleet(settings, backend.model, metrics)
+        items = metrics.counter(
+            "items", "Items asked of the encoder.", cache=("hit", "miss", "peer")
+        )
         self._pipeline = Pipeline(
-            settings, context, store, self._uploads, fleet, layout_threads, address, self._hints
+            settings,
+            context,
+            store,
+            self._uploads,
+            fleet,
+            layout_threads,
+            address,
+            self._hints,
+            items,
         )
         self._info = service_info(
             settings,
@@ -116,6 +133,7 @@ class EncoderService:
 
     async def encode(self, stream: RequestStream) -> encoder_pb2.EncodeResponse:
         first = stream.first
+        current_call.get().facts["other_requests"] = self.admission.in_progress
         with self.admission.admit(), self._abandonable(first.encode_id):
             if not first.HasField("chat"):
                 raise InvalidRequestError("request.invalid", "the stream must begin with a chat")
@@ -207,7 +225,7 @@ class EncoderService:
             raise CallCancelledError("rpc.cancelled", "the call was released before it ended")
 
     async def _counted(self, lease: Leased, rows: range, sender: Sender) -> AsyncIterator[range]:
-        sent, row_bytes = self.metrics.row_bytes.labels(sender.name), lease.item.rows.strides[0]
+        sent, row_bytes = self._row_bytes(sender.name), lease.item.rows.strides[0]
         with naming(lease.origin):  # after an early handoff, a damaged file is found only now
             async for ready in lease.item.ready(rows):
                 sent.inc(len(ready) * row_bytes)
@@ -238,9 +256,10 @@ def _start_threads(
             settings.decode_threads or min(max(os.cpu_count() or 0, 2), 8),
             settings.batch_patches or backend.batch_patches,
             settings.max_pixel_bytes,
+            metrics,
         )
     else:
         layout = ThreadPoolExecutor(1, thread_name_prefix="media")
         whole_items = WholeItems(backend, layout, settings.max_pixel_bytes, settings.limits)
-        scheduler = Scheduler(whole_items.run_tower, 1, 1, settings.max_pixel_bytes)
+        scheduler = Scheduler(whole_items.run_tower, 1, 1, settings.max_pixel_bytes, metrics)
     return EncoderContext(backend, whole_items, scheduler, arena, metrics), layout

@@ -10,6 +10,7 @@ from mmhandoff.client.upload import asking_for, digest_of
 from mmhandoff.core.errors import InvalidRequestError, OverloadedError
 from mmhandoff.media import download
 from mmhandoff.rpc.offload import off_loop
+from mmhandoff.server.calls import current_call
 from mmhandoff.server.encoder.failures import naming
 from mmhandoff.server.encoder.files import Content, FileCache, Shelf
 from mmhandoff.server.encoder.request import (
@@ -21,9 +22,9 @@ from mmhandoff.server.encoder.request import (
     upload_bytes,
 )
 from mmhandoff.server.handler import RequestStream
+from mmhandoff.server.metrics import Metrics
 from mmhandoff.server.patience import Patience
 from mmhandoff.server.settings import EncoderSettings
-from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport.budget import Budget, Share
 
 _MAX_DOWNLOADS = 8  # at once, for one request
@@ -35,7 +36,9 @@ class Uploads:
         self.budget = Budget(settings.max_upload_bytes)
         self.cache = FileCache(settings.cache_bytes // 2)
         self._settings = settings
-        self._counts = metrics.file_bytes.labels
+        self._file_bytes = metrics.counter(
+            "file_bytes", "Media, by where it came from.", source=("upload", "download", "cache")
+        )
 
     async def reserve(self, parts: Sequence[MediaPart], seconds: float) -> Share:
         """Before a byte is sent. Cached files count too, since they may be evicted while in use."""
@@ -51,7 +54,6 @@ class Uploads:
         conversation: Conversation,
         stream: RequestStream,
         share: Share,
-        watch: Stopwatch,
         keeps: bool,
     ) -> list[list[Content]]:
         """Each part's files."""
@@ -60,16 +62,15 @@ class Uploads:
         found = {file: content for file in files if (content := _cached(file, shelf))}
         if gone := [p.origin for p in parts if p.is_recalled and not found.keys() >= set(p.files)]:
             raise unknown_uuids(gone)
-        self._counts("cache").inc(sum(len(content.data) for content in found.values()))
+        self._count("cache", sum(len(content.data) for content in found.values()))
         uploads = [f for part in parts if not part.is_recalled for f in part.files if f.url is None]
         found |= await self._upload(uploads, found, stream)
         for file in uploads:
             if keeps and file.digest:  # without one, its caller will send it again anyway
                 shelf.keep(found[file])
-        watch.lap("upload")
         if remote := [file for file in files if file.url is not None]:
+            current_call.get().watch.begin("download")
             found |= await self._download(remote, shelf, share)
-            watch.lap("download")
         in_order = (found[file] for file in files)
         contents = [list(islice(in_order, len(part.files))) for part in parts]
         for part, own in zip(parts, contents, strict=True):
@@ -92,9 +93,10 @@ class Uploads:
         await stream.accept(asking_for([same.get(file) is file for file in files]))
         wanted = list(firsts.values())
         uploads = await self._read(wanted, stream)
-        self._counts("upload").inc(num_bytes := sum(map(len, uploads)))
+        num_bytes = sum(map(len, uploads))
         contents = await off_loop(num_bytes, lambda: list(map(_verified, wanted, uploads)))
         arrived = dict(zip(wanted, contents, strict=True))
+        self._count("cache", sum(file.upload_bytes for file in same) - num_bytes)  # the repeats
         return {file: arrived[first] for file, first in same.items()}
 
     async def _read(self, files: Sequence[File], stream: RequestStream) -> list[bytearray]:
@@ -105,6 +107,7 @@ class Uploads:
             nonlocal progress
             if (data := await stream.data(may_end=may_end)) is None:
                 return None
+            self._count("upload", len(data))
             if (progress := progress + len(data)) >= _LEAST_PROGRESS:
                 progress = 0
                 patience.renew()
@@ -157,7 +160,7 @@ class Uploads:
                 spend(len(content.data))
             else:
                 content = Content(await off_loop(len(data := body or b""), digest_of, data), data)
-            self._counts("cache" if body is None else "download").inc(len(content.data))
+            self._count("cache" if body is None else "download", len(content.data))
             shelf.keep_url(url, content, validators)
             return content
 
@@ -173,6 +176,11 @@ class Uploads:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _count(self, source: str, num_bytes: int) -> None:
+        if num_bytes:
+            self._file_bytes(source).inc(num_bytes)
+            current_call.get().add(f"file_bytes_{source}", num_bytes)
 
     def _no_room(self, what: str) -> OverloadedError:
         held = f"{self.budget.used_bytes} are held, and max_upload_bytes is {self.budget.size}"

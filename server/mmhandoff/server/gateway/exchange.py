@@ -21,6 +21,7 @@ from mmhandoff.core.errors import (
     OverloadedError,
 )
 from mmhandoff.rpc.metadata import REQUEST_ID, REQUEST_ID_FORM
+from mmhandoff.server.calls import current_call
 from mmhandoff.server.gateway.response import error_body, status_of
 
 _IDLE_SECONDS = 60.0  # for a caller that stops sending, or stops reading
@@ -35,7 +36,7 @@ _STREAMED = {
 class Exchange:
     def __init__(self, request: web.Request) -> None:
         self.request = request
-        self.began = time.monotonic()
+        self._began = time.monotonic()
         given = REQUEST_ID_FORM.fullmatch(request.headers.get(REQUEST_ID, ""))
         self.id = given[0] if given else secrets.token_hex(12)
         self.response: web.StreamResponse = web.StreamResponse(
@@ -69,7 +70,7 @@ class Exchange:
 
     async def read(self, num_received: int) -> bytes:
         """The next bytes of the body, or none at its end."""
-        credit = num_received / _SLOWEST_UPLOAD - (time.monotonic() - self.began)
+        credit = num_received / _SLOWEST_UPLOAD - (time.monotonic() - self._began)
         try:
             seconds = _IDLE_SECONDS + min(0, credit)
             return await asyncio.wait_for(self.request.content.readany(), seconds)
@@ -106,6 +107,7 @@ class Bodies:
             yield body
         finally:
             self.held_bytes -= size
+            current_call.get().facts["body_bytes"] = size
 
     def _require_room(self, size: int, more: int) -> None:
         if size > self._max_each:

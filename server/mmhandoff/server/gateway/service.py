@@ -12,12 +12,13 @@ from typing import Any
 
 from aiohttp import web
 
-from mmhandoff.client import AsyncClient
+from mmhandoff.client import Answer, AsyncClient, Delta
 from mmhandoff.core.errors import InvalidRequestError, UnauthenticatedError, UnavailableError
 from mmhandoff.rpc.address import is_local
 from mmhandoff.rpc.credentials import admits, valid_token
 from mmhandoff.rpc.metadata import traced
 from mmhandoff.server.admission import Admission
+from mmhandoff.server.calls import Call, TokenClock, current_call
 from mmhandoff.server.gateway.exchange import Bodies, Exchange
 from mmhandoff.server.gateway.request import read_body, read_completion
 from mmhandoff.server.gateway.response import Writer
@@ -25,7 +26,7 @@ from mmhandoff.server.gateway.settings import GatewaySettings
 from mmhandoff.server.handler import as_typed
 from mmhandoff.server.host import Stop, metrics_route, serving_http
 from mmhandoff.server.listening import listen_on
-from mmhandoff.server.telemetry import Metrics
+from mmhandoff.server.metrics import Metrics, TokenLatencies
 from mmhandoff.v1 import prefill_pb2
 
 _log = logging.getLogger("mmhandoff.server")
@@ -74,12 +75,10 @@ class Gateway:
         self._created = int(time.time())
         self._bodies = bodies = Bodies(settings.max_body_bytes, settings.max_total_body_bytes)
         self.admission = admission = Admission(settings.max_requests)
-        self._metrics = metrics = Metrics()
+        self._metrics = metrics = Metrics("serve", "chat", model=settings.model_name or "")
         metrics.gauge("held_bytes", "Bodies of requests in progress.", lambda: bodies.held_bytes)
         metrics.queue_depth.labels("requests").set_function(lambda: admission.in_progress)
-        self._first_token = metrics.histogram(
-            "time_to_first_token_seconds", "From a request's arrival to its first token."
-        )
+        self._latencies = TokenLatencies(metrics)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -93,23 +92,21 @@ class Gateway:
 
     async def _handle(self, name: str, route: Route, request: web.Request) -> web.StreamResponse:
         """Every call gets a span, a count and a log line, and a failure becomes OpenAI's error."""
-        exchange, facts = Exchange(request), {"code": "CANCELLED"}
+        exchange = Exchange(request)
+        current_call.set(call := Call(name, self._metrics))
         with traced(f"mmhandoff.serve.{name}", exchange.id, request.headers):
             try:
                 if name != "health":
                     self._require_key(request)
                 await route(exchange)
-                facts = {"code": "OK"}
+            except asyncio.CancelledError:
+                call.code = "CANCELLED"
+                raise
             except Exception as raised:
-                error = as_typed(raised)
-                facts = {"code": error.code, "rule": error.rule}  # a message can quote the request
-                self._metrics.refusals.labels(error.rule).inc()
+                call.fail(error := as_typed(raised))
                 await exchange.refuse(error)
             finally:
-                self._metrics.calls.labels(name, facts["code"]).inc()
-                if name == "chat" or "rule" in facts:
-                    milliseconds = round((time.monotonic() - exchange.began) * 1000, 1)
-                    _log.info(name, extra={"facts": {**facts, "ms": milliseconds}})
+                call.end()
         return exchange.response
 
     def _require_key(self, request: web.Request) -> None:
@@ -117,33 +114,44 @@ class Gateway:
             raise UnauthenticatedError("auth.api_key", "the API key is missing or wrong")
 
     async def _chat(self, exchange: Exchange) -> None:
+        call = current_call.get()
+        call.facts["other_requests"] = self.admission.in_progress
         with self.admission.admit():
+            call.watch.begin("body")
             async with self._bodies.receive(exchange) as data:
+                call.watch.begin("parse")
                 sent = await asyncio.to_thread(read_body, data)
                 data.clear()
-                await self._answer(sent, exchange)
+                await self._answer(sent, exchange, call)
+        call.watch.stop()
+        self._metrics.observe(call.watch.timings_ms)
 
-    async def _answer(self, sent: Mapping[str, Any], exchange: Exchange) -> None:
+    async def _answer(self, sent: Mapping[str, Any], exchange: Exchange, call: Call) -> None:
         prefill, model = await self._model(sent.get("model"))
         asked = await asyncio.to_thread(read_completion, sent, prefill)
-        writer = Writer(asked, model, exchange.id)
+        writer, clock = Writer(asked, model, exchange.id), TokenClock(call, self._latencies)
+        call.watch.begin("queue")
         async with self._turns, self._client.chat(asked.body, timeout=self._timeout) as deltas:
-            try:
-                first = await anext(deltas)  # until now, a failure can still set the status
+            call.watch.begin("services")
+            try:  # until the first delta, a failure can still set the status
+                delta: Delta | None = await anext(deltas)
             except InvalidRequestError as error:
                 if asked.forces_calls and error.field.startswith(
                     ("response_format", "json_schema")
                 ):
                     raise InvalidRequestError(error.rule, error.message, "tools") from None
                 raise
-            self._first_token.observe(time.monotonic() - exchange.began)
-            if not asked.stream:
-                exchange.reply(writer.whole(await deltas.result()))
-                return
-            await exchange.send(*writer.chunks(first))
-            async for delta in deltas:
-                await exchange.send(*writer.chunks(delta))
-            await exchange.send(*writer.last_chunks(await deltas.result()), "[DONE]")
+            call.watch.begin("stream")
+            while delta is not None:
+                clock.tick(delta.index, len(delta.token_ids))
+                if asked.stream:
+                    await exchange.send(*writer.chunks(delta))
+                delta = await anext(deltas, None)
+            call.facts |= _facts_of(answer := await deltas.result())
+            if asked.stream:
+                await exchange.send(*writer.last_chunks(answer), "[DONE]")
+            else:
+                exchange.reply(writer.whole(answer))
 
     async def _models(self, exchange: Exchange) -> None:
         named = exchange.request.match_info.get("name")
@@ -172,6 +180,17 @@ class Gateway:
         await self._client.encoder_info(timeout=_INFO_SECONDS)
         await self._client.prefill_info(timeout=_INFO_SECONDS)
         exchange.reply({"status": "ok"})
+
+
+def _facts_of(answer: Answer) -> dict[str, float | str]:
+    """What the services say of a request, so that its line here can be read without theirs."""
+    return {
+        "items": len(answer.handoff.items),
+        "prompt_tokens": answer.usage.prompt_tokens,
+        "cached_tokens": answer.usage.cached_tokens,
+        "fetched_bytes": answer.usage.fetched_bytes,
+        **answer.timings,
+    }
 
 
 async def _no_such_route(exchange: Exchange) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
@@ -12,6 +13,8 @@ from mmhandoff.core import features, shapes, wire
 from mmhandoff.core.checked import CheckedHandoff, check
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import Sampling
+from mmhandoff.core.tensor import Array
+from mmhandoff.core.window import Window
 from mmhandoff.rpc.offload import LARGE, off_loop, weight_of
 from mmhandoff.server.admission import (
     Admission,
@@ -20,18 +23,21 @@ from mmhandoff.server.admission import (
     require_fit,
     service_info,
 )
+from mmhandoff.server.calls import Stopwatch, TokenClock, current_call
 from mmhandoff.server.handler import request_bytes
 from mmhandoff.server.host import Stop, serving
 from mmhandoff.server.listening import bind
+from mmhandoff.server.metrics import Metrics, TokenLatencies, build_labels
 from mmhandoff.server.prefill.checkpoint import recommended_sampling, response_format
 from mmhandoff.server.prefill.interleave import Answer, interleave
 from mmhandoff.server.prefill.text import Vocabulary
 from mmhandoff.server.prefill.writer import Writer
 from mmhandoff.server.settings import PrefillSettings
-from mmhandoff.server.telemetry import Metrics, Stopwatch
 from mmhandoff.transport.intake import open_intake
 from mmhandoff.transport.reader import Intake, RowReader
 from mmhandoff.v1 import handoff_pb2, prefill_pb2
+
+_TOKEN_KINDS = ("prompt", "cached", "completion")
 
 
 @asynccontextmanager
@@ -62,9 +68,13 @@ class PrefillService:
         self._engine = engine
         self._intake = intake
         self.admission = Admission(settings.max_requests)
-        self.metrics, buffers = Metrics(), intake.buffers
-        self.metrics.gauge("held_bytes", "Rows being received.", lambda: buffers.used_bytes)
-        self.metrics.queue_depth.labels("memory").set_function(lambda: buffers.num_waiting)
+        labels, buffers = build_labels(settings, engine.model), intake.buffers
+        self.metrics = metrics = Metrics("prefill", "Generate", **labels)
+        metrics.gauge("held_bytes", "Rows being received.", lambda: buffers.used_bytes)
+        metrics.queue_depth.labels("memory").set_function(lambda: buffers.num_waiting)
+        self._latencies = TokenLatencies(metrics)
+        self._row_bytes = metrics.counter("row_bytes", "Rows received.", transport=())
+        self._tokens = metrics.counter("tokens", "Tokens of finished answers.", kind=_TOKEN_KINDS)
         self._max_tokens = max_prompt_tokens(settings.limits, engine.context_tokens)
         transports = [receiver.name for receiver in intake.receivers]
         limits = {"max_prompt_tokens": self._max_tokens}
@@ -98,9 +108,13 @@ class PrefillService:
         return prefill_pb2.CheckResponse()
 
     async def generate(self, request: prefill_pb2.GenerateRequest) -> Answer:
+        call = current_call.get()
+        call.facts["other_requests"] = self.admission.in_progress
+        call.facts["items"] = len(request.handoff.items)
+        call.facts["prompt_tokens"] = len(request.handoff.token_ids)
         sampling = Sampling.from_proto(request.sampling)
         with self.admission.admit(num_answers=sampling.n):
-            watch = Stopwatch()
+            call.watch.begin("check")
             required = [*request.required_features, *features.of_sampling(sampling)]
             require_features(required, self._info)
             _require_known_tokens(sampling, self._engine.model.format.vocab_size)
@@ -108,12 +122,14 @@ class PrefillService:
             checked, writers = await off_loop(weight, self._prepare, request, sampling)
             room = self._engine.context_tokens - checked.num_tokens
             answers = [
-                self._answer(checked, _for_engine(sampling, writer.index, room), writer, watch)
+                self._answer(checked, _for_engine(sampling, writer.index, room), writer)
                 for writer in writers
             ]
             stream = interleave(answers, self._engine.prefix_reuse) if answers[1:] else answers[0]
+            clock = TokenClock(call, self._latencies)
             async with aclosing(stream):
                 async for response in stream:
+                    clock.tick(response.index, len(response.token_ids))
                     yield response
 
     def _prepare(
@@ -130,25 +146,38 @@ class PrefillService:
             for index, parser in enumerate(parsers)
         ]
 
-    def _count_bytes(self, rows: RowReader) -> None:
+    def _account(self, rows: _Reader, watch: Stopwatch) -> None:
+        """However an answer has ended."""
+        call = current_call.get()
         for transport, num_bytes in rows.fetched_bytes.items():
-            self.metrics.row_bytes.labels(transport).inc(num_bytes)
+            self._row_bytes(transport).inc(num_bytes)
+            call.add("fetched_bytes", num_bytes)
+        if rows.fetched_bytes:
+            call.facts["transport"] = ",".join(rows.fetched_bytes)
+        seconds = rows.unmet_seconds()
+        watch.stop()
+        if watch.stage == "prefill" and seconds is not None:
+            watch.split("prefill", {**rows.waits, "rows": seconds})
+            watch.stage = "rows"
+        elif "prefill" in watch.timings_ms:
+            watch.split("prefill", rows.waits)
 
-    async def _answer(
-        self, checked: CheckedHandoff, sampling: Sampling, writer: Writer, watch: Stopwatch
-    ) -> Answer:
+    async def _answer(self, checked: CheckedHandoff, sampling: Sampling, writer: Writer) -> Answer:
         """The first answer stands for the request, in the metrics of its prompt and its stages."""
-        if not (is_first := writer.index == 0):
-            watch = Stopwatch()
-        rows = RowReader(checked, self._intake)
+        call, is_first = current_call.get(), writer.index == 0
+        watch = call.watch if is_first else Stopwatch()
+        if not is_first:
+            watch.begin("check")
+        rows = _Reader(checked, self._intake)
         async with AsyncExitStack() as at_end:
-            at_end.callback(self._count_bytes, rows)  # last, since an engine's workers tell late
+            at_end.callback(self._account, rows, watch)  # last, since an engine's workers tell late
             steps = self._engine.generate(checked, rows, sampling)
             at_end.push_async_callback(steps.aclose)
             async with rows:
-                watch.lap("check")
+                watch.begin("prefill")
                 step = await anext(steps)
-            watch.lap("prefill")
+            watch.begin("decode")
+            call.facts.setdefault("cached_tokens", step.cached_tokens)
             for count in range(1, sampling.max_tokens + 1):
                 response = writer.write(step)
                 if step.is_end or writer.has_stopped or count == sampling.max_tokens:
@@ -159,8 +188,6 @@ class PrefillService:
                     break
                 step = following
 
-        watch.lap("decode")
-        watch.split("prefill", rows.waits)
         writer.end(response)
         finish = prefill_pb2.Finish(
             reason="stop" if step.is_end or writer.has_stopped else "length",
@@ -175,8 +202,8 @@ class PrefillService:
         response.finish.CopyFrom(finish)
         if is_first:
             self.metrics.observe(watch.timings_ms)
-        for kind in ("prompt", "cached", "completion") if is_first else ("completion",):
-            self.metrics.tokens.labels(kind).inc(getattr(finish, f"{kind}_tokens"))
+        for kind in _TOKEN_KINDS if is_first else ("completion",):
+            self._tokens(kind).inc(getattr(finish, f"{kind}_tokens"))
         yield response
 
     def _checked(self, message: handoff_pb2.Handoff) -> CheckedHandoff:
@@ -196,6 +223,25 @@ class PrefillService:
             compatible_digests=self._settings.compatible_digest,
             limits=limits,
         )
+
+
+class _Reader(RowReader):
+    """`waits` gains a wait only once rows have come, since only they tell what it was for."""
+
+    _asked: tuple[float, float] | None = None  # when, and the sum of `waits` then
+
+    async def read(self, window: Window) -> list[Array]:
+        self._asked = time.monotonic(), sum(self.waits.values())
+        tensors = await super().read(window)
+        self._asked = None
+        return tensors
+
+    def unmet_seconds(self) -> float | None:
+        """Spent on rows that never came, beyond `waits`. None if the engine lacked none."""
+        if self._asked is None:
+            return None
+        when, counted = self._asked
+        return max(0.0, time.monotonic() - when - (sum(self.waits.values()) - counted))
 
 
 def _weight(handoff: handoff_pb2.Handoff) -> int:
