@@ -37,6 +37,9 @@ def environment_is_put_back():
     ("given", "phrase"),
     [
         ({"no_such_thing": 1}, "no_such_thing"),
+        ({"max_total_tokens": "4096"}, "max_total_tokens cannot be '4096'"),
+        ({"tp_size": [2]}, "tp_size cannot be [2]"),
+        ({"disable_radix_cache": "false"}, "Expected `bool`"),
         ({"revision": "v2"}, "give its folder"),
         ({"model_path": "other"}, "name the model once"),
         ({"incremental_streaming_output": False}, "cannot be set"),
@@ -48,6 +51,25 @@ def environment_is_put_back():
 def test_bad_engine_arguments_are_named(folder, given, phrase):
     with refused("setting.invalid", phrase):
         SglangEngine(Backend(name="tiny", folder=folder, limits=Limits(), engine_args=given))
+
+
+def test_well_typed_engine_arguments_reach_sglang_as_they_were_given(folder):
+    given = {
+        "watchdog_timeout": 60,  # it is declared as a float
+        "context_length": None,
+        "lora_paths": ["adapter"],
+        "model_loader_extra_config": {"enable_multithread_load": False},
+    }
+    with (
+        patch("mmhandoff.adapters.sglang.engine.EngineThread", side_effect=OSError) as start,
+        refused("model.unloadable"),
+    ):
+        backend = Backend(
+            name="tiny", folder=folder, limits=Limits(), device="cpu", engine_args=given
+        )
+        SglangEngine(backend)
+    [arguments] = start.call_args.args
+    assert {name: arguments[name] for name in given} == given
 
 
 def test_a_process_that_fails_while_starting_ends_the_start(folder):

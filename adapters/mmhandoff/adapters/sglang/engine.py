@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -75,7 +75,7 @@ class SglangEngine:
         self._scratch.cleanup()
 
 
-def environment(scratch: Path, given: Any) -> list[dict[str, str]]:
+def environment(scratch: Path, given: Mapping[str, Any]) -> list[dict[str, str]]:
     groups = [
         {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"},  # or they would be taken after the temperature
     ]
@@ -90,12 +90,10 @@ def environment(scratch: Path, given: Any) -> list[dict[str, str]]:
 
 
 def _arguments(backend: Backend) -> dict[str, Any]:
-    from sglang.srt.server_args import ServerArgs
     from sglang.srt.utils import get_device
 
     given = backend.engine_args
-    if unknown := sorted(given.keys() - set(ServerArgs.__struct_fields__)):
-        raise InvalidRequestError("setting.invalid", f"SGLang has no engine arguments {unknown}")
+    _require_well_typed(given)
     for name, value in _FIXED.items():
         if given.get(name, value) != value:
             message = f"{name} cannot be set, since the service's answers depend on it"
@@ -112,3 +110,23 @@ def _arguments(backend: Backend) -> dict[str, Any]:
     if not isinstance(backend.chunk_tokens, Default):
         flags["chunked_prefill_size"] = backend.chunk_tokens
     return engine_args(backend.folder, **flags | dict(given) | _FIXED)
+
+
+def _require_well_typed(given: Mapping[str, Any]) -> None:
+    """SGLang checks no types. A wrong one fails far from its cause, and "false" counts as true."""
+    import msgspec
+    from sglang.srt.server_args import ServerArgs
+
+    types = {field.name: field.type for field in msgspec.structs.fields(ServerArgs)}
+    if unknown := sorted(given.keys() - types.keys()):
+        raise InvalidRequestError("setting.invalid", f"SGLang has no engine arguments {unknown}")
+    for name, value in given.items():
+        if isinstance(value, dict):  # SGLang takes an object for some that it declares as text
+            continue
+        try:
+            msgspec.convert(value, types[name])
+        except msgspec.ValidationError as error:
+            message = f"SGLang's engine argument {name} cannot be {value!r:.80}: {error}"
+            raise InvalidRequestError("setting.invalid", message) from None
+        except TypeError:  # msgspec cannot check a union of list types, such as that of lora_paths
+            continue
