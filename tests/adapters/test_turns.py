@@ -2,7 +2,7 @@
 
 import asyncio
 
-from mmhandoff.adapters.shared.turns import Turns
+from mmhandoff.adapters.shared.encoders import Turns
 
 
 async def test_the_limit_follows_the_number_of_encoders_up_and_down():

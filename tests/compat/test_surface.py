@@ -5,7 +5,7 @@ from typing import Protocol
 import pytest
 import typer
 
-from mmhandoff.adapters.vllm import plugin, serve, target
+from mmhandoff.adapters.vllm import architectures, plugin, serve, target
 from tests.compat import surface
 
 
@@ -34,7 +34,7 @@ def test_the_import_paths_that_stored_vllm_settings_name_stay():
     assert target.WORKER_EXTENSION == "mmhandoff.adapters.vllm.connector.WorkerExtension"
     assert serve.MIDDLEWARE == "mmhandoff.adapters.vllm.middleware.HandoffMiddleware"
     assert plugin.TOKENIZER_MODE == "mmhandoff"
-    assert set(plugin.ARCHITECTURES.values()) >= {
+    assert set(architectures.ARCHITECTURES.values()) >= {
         f"Handoff{name}ForConditionalGeneration"
         for name in ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "SmolVLM")
     }

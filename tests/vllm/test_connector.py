@@ -6,7 +6,7 @@ import socket
 import pytest
 from vllm.distributed.ec_transfer import get_ec_transfer
 
-from mmhandoff.adapters.vllm.inputs import _table_size
+from mmhandoff.adapters.vllm.architectures import rotary_table_size
 from mmhandoff.client import Client
 from tests.support import services
 from tests.support.chats import ask, image, video
@@ -118,4 +118,6 @@ def test_the_bound_on_positions_is_the_size_of_vllms_rotary_table(bench, qwen):
     def table_size(model):
         return len(model.get_language_model().model.layers[0].self_attn.rotary_emb.cos_sin_cache)
 
-    assert bench.engine.apply_model(table_size) == [_table_size(str(qwen.folder), qwen.family)]
+    assert bench.engine.apply_model(table_size) == [
+        rotary_table_size(str(qwen.folder), qwen.family)
+    ]

@@ -9,8 +9,8 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.entrypoints.launchers.app import build_app
 
 from mmhandoff.adapters.models.hub import model_folder
+from mmhandoff.adapters.shared.launch import ServerSettings
 from mmhandoff.adapters.vllm.serve import MIDDLEWARE, parsers, with_handoff
-from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.cli.engine_servers import Flags
 from mmhandoff.cli.main import app
 from mmhandoff.cli.options import DEFAULT_MODEL
@@ -18,7 +18,7 @@ from tests.support import services
 from tests.support.refusals import refused
 from tests.vllm.served import plain_line
 
-SETTINGS = Settings(encoder=("127.0.0.1:50051",))
+SETTINGS = ServerSettings(encoder=("127.0.0.1:50051",))
 
 
 def parse(*words):

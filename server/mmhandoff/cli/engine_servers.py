@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mmhandoff.adapters.shared.launch import ServerSettings
 from mmhandoff.cli.flags import command
 from mmhandoff.cli.options import refuse
 from mmhandoff.cli.terminal import needing
@@ -74,9 +75,8 @@ def serve_vllm(
     with needing("vllm"):
         import_module("vllm")
         from mmhandoff.adapters.vllm.serve import serve
-        from mmhandoff.adapters.vllm.settings import Settings
 
-    serve(words, Settings(**flags.settings()))
+    serve(words, ServerSettings(**flags.settings()))
 
 
 def serve_sglang(
@@ -93,7 +93,6 @@ def serve_sglang(
     with needing("sglang"):
         import_module("sglang")
         from mmhandoff.adapters.sglang.serve import serve
-        from mmhandoff.adapters.shared.encoders import ServerSettings
 
     serve(["--help"] if "--help=all" in words else words, ServerSettings(**flags.settings()))
 

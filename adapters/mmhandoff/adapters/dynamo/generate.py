@@ -17,6 +17,7 @@ from dynamo.llm.exceptions import HttpError, InvalidArgument
 from mmhandoff.adapters.dynamo import hop
 from mmhandoff.adapters.dynamo.reply import Chunk, OpenReasoning, Reply, last_chunks
 from mmhandoff.adapters.dynamo.request import Preprocessed, read_request
+from mmhandoff.adapters.shared.refusals import CALLERS_FAULT, TRANSIENT
 from mmhandoff.client import Answer, AsyncClient
 from mmhandoff.core import errors
 from mmhandoff.core.envelope import from_json
@@ -25,9 +26,7 @@ from mmhandoff.core.handoff import Handoff
 
 _log = logging.getLogger("mmhandoff.dynamo")
 
-_CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
-_ROWS_LOST = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
-_NO_HANDOFF = (*_ROWS_LOST, errors.OverloadedError)
+_NO_HANDOFF = (*TRANSIENT, errors.OverloadedError)
 
 _QUIET_SECONDS = 1.0
 _MAX_ASKED = 3
@@ -76,7 +75,7 @@ class GenerateWorker:
                     emit(reply.chunk(delta))
                 return await deltas.result()
 
-        failure: MMHandoffError = errors.UnavailableError(
+        failure: MMHandoffError = UnavailableError(
             "dynamo.no_handoff", "the request came with no handoff, and there is no encode worker"
         )
         unknown = None
@@ -85,7 +84,7 @@ class GenerateWorker:
             curable = _NO_HANDOFF
             try:
                 async with self._encoders.claim(source, request, context) as (handoff, release):
-                    curable = _ROWS_LOST
+                    curable = TRANSIENT
                     return await hop.unless_stopped(context, stream(handoff, release))
             except curable as error:
                 _log.warning("request %s needs another handoff: %s", context.id(), error)
@@ -132,14 +131,14 @@ async def _next_or_empty(chunks: asyncio.Queue[Chunk | None]) -> Chunk | None:
 
 def _for_the_caller(error: MMHandoffError, context: Any) -> Exception:
     # An encoder that prefill may not fetch from is the operator's mistake.
-    is_callers = isinstance(error, _CALLERS_FAULT) and not error.rule.startswith("lease.")
+    is_callers = isinstance(error, CALLERS_FAULT) and not error.rule.startswith("lease.")
     if is_callers or error.rule == "version.feature_unsupported":
         refusal: Exception = InvalidArgument(str(error))
     else:
         # The front end passes on the text of no other kind of error.
         _log.error("request %s failed: %s", context.id(), error)
         status = 429 if isinstance(error, errors.OverloadedError) else 500
-        refusal = HttpError(503 if isinstance(error, _ROWS_LOST) else status, str(error))
+        refusal = HttpError(503 if isinstance(error, TRANSIENT) else status, str(error))
     return refusal
 
 

@@ -17,7 +17,12 @@ from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingRespons
 
 from mmhandoff.adapters.models.families import MODALITIES
 from mmhandoff.adapters.models.template import arguments_of
-from mmhandoff.adapters.shared.refusals import own_template_only, require_allowed, unsupported
+from mmhandoff.adapters.shared.refusals import (
+    no_special_tokens,
+    own_template_only,
+    require_allowed,
+    unsupported,
+)
 
 Entry = dict[str, Any]
 
@@ -44,8 +49,7 @@ class Chat:
             if getattr(request, name):
                 raise unsupported(name, f"{name} is for SGLang's own processors")
         if request._format_add_special_tokens:
-            message = "add_special_tokens cannot be used with media: the encoder begins the prompt"
-            raise unsupported("add_special_tokens", message)
+            raise no_special_tokens()
         parts = {modality: self._parts(modality, manager) for modality in MODALITIES}
         messages = [_with_media(message, parts) for message in self.rendered["messages"]]
         # SGLang takes such a message out, and puts its text after the generation prompt.

@@ -18,7 +18,8 @@ from mmhandoff.adapters.sglang.calls import within_room
 from mmhandoff.adapters.sglang.chats import Chat, HandoffChat
 from mmhandoff.adapters.sglang.inputs import Order, fetched, in_place_of_media, salt_of
 from mmhandoff.adapters.sglang.target import Target
-from mmhandoff.adapters.shared.encoders import Encoders, ServerSettings
+from mmhandoff.adapters.shared.encoders import Encoders
+from mmhandoff.adapters.shared.launch import ServerSettings
 from mmhandoff.adapters.shared.refusals import reply_to
 from mmhandoff.client.async_client import has_lost_rows
 from mmhandoff.core.checked import check

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mmhandoff.adapters.sglang.target import engine_args
-from mmhandoff.adapters.shared.encoders import ServerSettings
-from mmhandoff.adapters.shared.launch import OWN_TEMPLATE, flag_of, unfit
+from mmhandoff.adapters.shared.launch import OWN_TEMPLATE, ServerSettings, flag_of, unfit
 from mmhandoff.core.errors import InvalidRequestError
 
 _OTHER_FRONT = "that front end does not use the tokenizer manager that calls the encoder"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import signal
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from concurrent.futures import Future
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
+from mmhandoff.adapters.shared.launch import output_to_stderr
 from mmhandoff.core.errors import UnavailableError
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class EngineThread:
         threading.Thread(target=self._loop.run_forever, name="sglang", daemon=True).start()
         signal.signal(signal.SIGQUIT, _give_up)  # which is how SGLang reports a death
         try:
-            with _logging_kept(), _output_to_stderr():
+            with _logging_kept(), output_to_stderr():
                 self.llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
         finally:
             signal.signal(signal.SIGQUIT, self._on_death)
@@ -84,15 +84,3 @@ def _logging_kept() -> Iterator[None]:
         yield
     finally:
         logging.root.handlers[:] = handlers or logging.root.handlers
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """For the processes that start meanwhile. Standard output is for the service's address."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -1,1 +1,1 @@
-"""What the vLLM and SGLang adapters have in common. Nothing here imports an engine."""
+"""What the engines' adapters have in common. Nothing here imports an engine."""

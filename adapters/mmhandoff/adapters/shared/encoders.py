@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from mmhandoff.adapters.shared.turns import Turns
+from mmhandoff.adapters.shared.launch import ServerSettings
 from mmhandoff.client import AsyncClient, AsyncEncoded, Tls
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import Lease
 from mmhandoff.rpc.credentials import read_tokens
-from mmhandoff.transport.intake import IntakeSettings, encoder_channels
+from mmhandoff.transport.intake import encoder_channels
 
 # A burst waits its turn, as on a stock server. Two servers then fit an encoder's default limit.
 _CALLS_PER_ENCODER = 32
 # A call lasts until the tower has finished, so chats with video must leave turns for the others.
 _VIDEO_CALLS_PER_ENCODER = 24
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings(IntakeSettings):
-    encoder: tuple[str, ...] = ()
-    compatible_digest: tuple[str, ...] = ()
-
-    @property
-    def intake(self) -> IntakeSettings:
-        return replace(self, allow_encoder=self.allow_encoder or self.encoder)
 
 
 class Encoders:
@@ -64,6 +55,31 @@ class Encoders:
             for item in encoded.handoff.items
         )
         return replace(encoded.handoff, items=tuple(items))
+
+
+class Turns:
+    """A semaphore whose size follows the number of encoders, which a DNS name can change."""
+
+    def __init__(self, per_encoder: int) -> None:
+        self._per_encoder = per_encoder
+        self._free = asyncio.Semaphore(0)
+        self._size = self._wanted = 0
+
+    @asynccontextmanager
+    async def take(self, num_encoders: int) -> AsyncIterator[None]:
+        """Calls wait in order of arrival. The latest one's count of encoders holds for all."""
+        self._wanted = self._per_encoder * num_encoders
+        while self._size < self._wanted:
+            self._size += 1
+            self._free.release()
+        await self._free.acquire()
+        while self._size > self._wanted:
+            self._size -= 1
+            await self._free.acquire()
+        try:
+            yield
+        finally:
+            self._free.release()
 
 
 def _has_video(body: Mapping[str, Any]) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmhandoff.adapters.models.families import family_of
@@ -16,6 +18,16 @@ OWN_TEMPLATE = (
     "the encoder renders the model's own template; to change it, edit chat_template.json, or "
     "else chat_template.jinja, in a copy of the model's folder, and give both that folder"
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(IntakeSettings):
+    encoder: tuple[str, ...] = ()
+    compatible_digest: tuple[str, ...] = ()
+
+    @property
+    def intake(self) -> IntakeSettings:
+        return replace(self, allow_encoder=self.allow_encoder or self.encoder)
 
 
 def set_defaults(groups: Iterable[Mapping[str, str]]) -> None:
@@ -36,6 +48,23 @@ def start_errors(engine: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:400] or repr(error)
         raise InvalidRequestError("model.unloadable", f"{engine} did not start: {cause}") from None
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """An engine logs to standard output, where a service prints only its address.
+
+    The descriptor itself is moved, so that the workers that start meanwhile inherit it.
+    """
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def refuse_revision(given: Mapping[str, Any]) -> None:

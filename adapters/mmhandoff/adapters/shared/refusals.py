@@ -9,17 +9,17 @@ from urllib.parse import urlsplit
 
 from mmhandoff.core import errors
 
-PASSING = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
-_CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
+TRANSIENT = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
+CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
 
 
 def reply_to(error: errors.MMHandoffError, log: logging.Logger) -> tuple[HTTPStatus, str]:
     if isinstance(error, errors.OverloadedError):
         return HTTPStatus.TOO_MANY_REQUESTS, str(error)
-    if isinstance(error, _CALLERS_FAULT) and not error.rule.startswith(("lease.", "setting.")):
+    if isinstance(error, CALLERS_FAULT) and not error.rule.startswith(("lease.", "setting.")):
         return HTTPStatus.BAD_REQUEST, str(error)
     log.error("%s", error)  # it may name addresses, which are not the caller's business
-    if isinstance(error, PASSING):
+    if isinstance(error, TRANSIENT):
         message = f"{error.rule}: the media encoder is not available; try again"
         return HTTPStatus.SERVICE_UNAVAILABLE, message
     message = f"{error.rule}: the media could not be handed off; see the server's log"
@@ -44,3 +44,8 @@ def unsupported(field: str, message: str) -> errors.InvalidRequestError:
 def own_template_only() -> errors.InvalidRequestError:
     message = "chat_template cannot be used with media: the encoder renders the model's own"
     return unsupported("chat_template", message)
+
+
+def no_special_tokens() -> errors.InvalidRequestError:
+    message = "add_special_tokens cannot be used with media: the encoder begins the prompt"
+    return unsupported("add_special_tokens", message)

@@ -62,7 +62,9 @@ def generate_async(
     exports = Exports()
     with typed_errors(llm), exports.reclaimed_on_error():
         inputs = engine_inputs(llm, checked, rows, exports, context_only)
-        return submit(llm, checked, inputs, sampling_params, streaming, context_only)
+        return submit(
+            llm, checked, inputs, sampling_params, streaming=streaming, context_only=context_only
+        )
 
 
 def submit(
@@ -70,6 +72,7 @@ def submit(
     checked: CheckedHandoff,
     inputs: Any,
     sampling_params: Any,
+    *,
     streaming: bool,
     context_only: bool,
 ) -> Any:

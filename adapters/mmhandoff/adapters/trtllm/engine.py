@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 from mmhandoff.adapters.interface import Backend, RowSource, Step
 from mmhandoff.adapters.models.checkpoint import first_line
+from mmhandoff.adapters.shared.sampling import bad_schema, require_finite
 from mmhandoff.adapters.trtllm import calls, models, target
 from mmhandoff.adapters.trtllm.handles import Exports
 from mmhandoff.adapters.trtllm.inputs import engine_inputs
@@ -22,7 +22,7 @@ from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExcee
 from mmhandoff.core.sampling import Sampling, likeliest
 from mmhandoff.transport.threads import run_to_end
 
-DECODE_STATE = "trtllm.decode_state"
+_DECODE_STATE = "trtllm.decode_state"
 _FINISHED = ("stop", "length", "not_finished")  # the last is how context_only may end
 _GRAMMAR_FAILED = "Guided decoding error:"  # its errors cross from the worker as text
 # The worker may cut its context to fit its KV cache, and tells nobody until a prompt is too long.
@@ -57,7 +57,7 @@ class TrtllmEngine:
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
-        llm, exports, only = self._llm, Exports(), self._context_only
+        llm, exports, context_only = self._llm, Exports(), self._context_only
         models.require_runnable(llm, checked)
         target.require_room(llm, checked.num_tokens)
         with target.typed_errors(llm):
@@ -65,17 +65,20 @@ class TrtllmEngine:
         # The engine does not say beforehand what it has cached, so every row is fetched.
         lent = await rows.read(checked.window(0, checked.num_tokens))
         with target.typed_errors(llm), exports.reclaimed_on_error():
-            inputs = await run_to_end(partial(engine_inputs, llm, checked, lent, exports, only))
+            build = partial(engine_inputs, llm, checked, lent, exports, context_only)
+            inputs = await run_to_end(build)
             rows.verify()
-            output = calls.submit(llm, checked, inputs, params, not only, only)
-        del lent, inputs
+            output = calls.submit(
+                llm, checked, inputs, params, streaming=not context_only, context_only=context_only
+            )
+        del lent, build, inputs  # or they would be held until the answer ends
 
         num_sent = 0
         try:
             while not output.finished:
                 await self._advance(output, exports)
                 state = None
-                if only and output.finished:
+                if context_only and output.finished:
                     state = await run_to_end(partial(calls.decode_state, output))
                 steps = self._new_steps(output, num_sent, sampling, state)
                 num_sent += len(steps)
@@ -95,10 +98,7 @@ class TrtllmEngine:
             except RuntimeError as error:
                 if _GRAMMAR_FAILED in str(error):
                     cause = first_line(error).partition(_GRAMMAR_FAILED)[2]
-                    message = f"TensorRT-LLM cannot enforce the JSON schema:{cause}"
-                    raise InvalidRequestError(
-                        "sampling.invalid", message, "response_format"
-                    ) from None
+                    raise bad_schema("TensorRT-LLM", cause) from None
                 if not any(words in str(error) for words in _TOO_LONG):
                     raise
                 message = f"the prompt does not fit the engine's KV cache: {error}"
@@ -116,11 +116,10 @@ class TrtllmEngine:
         for index in range(num_sent, len(answer.token_ids)):
             token_id = answer.token_ids[index]
             logprobs = {id: each.logprob for id, each in answer.logprobs[index].items()}
-            if not math.isfinite(logprob := logprobs[token_id]):
-                raise InternalError("engine.not_finite", "the model's logits are NaN or infinite")
+            require_finite(logprob := logprobs[token_id])
             is_end = reason == "stop" and index == len(answer.token_ids) - 1
             is_end |= ends_answer(sampling, self._end_ids, token_id, index)
-            extensions = {DECODE_STATE: state} if state and not is_end else {}
+            extensions = {_DECODE_STATE: state} if state and not is_end else {}
             top = likeliest(logprobs, sampling.top_logprobs)
             steps.append(Step(token_id, logprob, is_end, output.cached_tokens, extensions, top))
         return steps

@@ -15,6 +15,10 @@ import torch
 
 Handle = dict[str, Any]
 
+# The fields of the engine's `DisaggregatedParams` that hold handles.
+_MROPE_FIELDS = ("mrope_position_ids_handle", "mrope_position_deltas_handle")
+FIELDS = ("multimodal_embedding_handles", *_MROPE_FIELDS)
+
 _log = logging.getLogger("mmhandoff.trtllm")
 # An export changes torch's sharing strategy for the whole process, and then changes it back.
 EXPORT_LOCK = threading.Lock()
@@ -48,7 +52,7 @@ class Exports:
         handles, self._unopened = self._unopened, []
         for handle in handles:
             with suppress(Exception):
-                _container().from_dict(handle).get_local_view()
+                _open(handle)
 
     @contextmanager
     def reclaimed_on_error(self) -> Iterator[None]:
@@ -63,7 +67,7 @@ def open_all(handles: Iterable[Handle]) -> list[torch.Tensor]:
     """If one cannot be opened, the rest still are."""
     rest = iter(handles)
     try:
-        return [_container().from_dict(handle).get_local_view() for handle in rest]
+        return [_open(handle) for handle in rest]
     finally:
         discard(rest)
 
@@ -71,15 +75,19 @@ def open_all(handles: Iterable[Handle]) -> list[torch.Tensor]:
 def discard(handles: Iterable[Handle]) -> None:
     for handle in handles:
         try:
-            _container().from_dict(handle).get_local_view()
+            _open(handle)
         except Exception as error:  # its producer has gone, or is this process
             _log.warning("could not release a TensorRT-LLM handle: %s", error)
 
 
 def mrope_handles(params: Any) -> list[Handle]:
     """Those on a result's `DisaggregatedParams`, which may be None."""
-    names = ("mrope_position_ids_handle", "mrope_position_deltas_handle")
-    return [handle for name in names if (handle := getattr(params, name, None)) is not None]
+    return [handle for name in _MROPE_FIELDS if (handle := getattr(params, name, None)) is not None]
+
+
+def _open(handle: Handle) -> torch.Tensor:
+    tensor: torch.Tensor = _container().from_dict(handle).get_local_view()
+    return tensor
 
 
 def _container() -> Any:

@@ -16,7 +16,8 @@ import transformers
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
-from mmhandoff.adapters.trtllm import models, state
+from mmhandoff.adapters.shared.launch import output_to_stderr
+from mmhandoff.adapters.trtllm import handles, models, state
 from mmhandoff.core.errors import (
     InternalError,
     InvalidHandoffError,
@@ -28,11 +29,6 @@ from mmhandoff.core.errors import (
 
 # The model's identity is read from --model, and these would make the engine differ from it.
 _RESERVED = {"model", "tokenizer", "custom_tokenizer", "skip_tokenizer_init", "dtype"}
-_HANDLE_FIELDS = (
-    "multimodal_embedding_handles",
-    "mrope_position_ids_handle",
-    "mrope_position_deltas_handle",
-)
 _PROBE_TOKENS = 1024
 
 _checkpoints: WeakKeyDictionary[Any, Checkpoint] = WeakKeyDictionary()
@@ -58,7 +54,7 @@ def start(kind: str, backend: Backend) -> Any:
         raise _invalid(f"--engine-args may not set {reserved}, which come from --model")
     if backend.device not in ("auto", "cuda"):
         raise _invalid(f"device is {backend.device!r}; give TensorRT-LLM CUDA_VISIBLE_DEVICES")
-    with _output_to_stderr():
+    with output_to_stderr():
         _require_supported()
         checkpoint = models.open_checkpoint(backend.name, backend.folder)
         if kind == "LLM":
@@ -102,8 +98,7 @@ def require_room(llm: Any, num_tokens: int) -> None:
 
 def require_transceiver(llm: Any) -> None:
     if not getattr(llm.args.cache_transceiver_config, "backend", None):
-        message = "a separate decode worker needs a backend in cache_transceiver_config"
-        raise InvalidRequestError("setting.invalid", message)
+        raise _invalid("a separate decode worker needs a backend in cache_transceiver_config")
 
 
 def require_own_process(encoder: Any) -> None:
@@ -157,23 +152,6 @@ def typed_errors(engine: Any) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """The engine logs to standard output, where a service prints only its address.
-
-    The descriptor itself is moved, so that the workers that start meanwhile inherit it.
-    """
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
-
-
 def _invalid(message: str) -> InvalidRequestError:
     return InvalidRequestError("setting.invalid", message)
 
@@ -193,7 +171,7 @@ def _require_supported() -> None:
         )
     params = tensorrt_llm.DisaggregatedParams
     if lacking := [
-        name for name in (*_HANDLE_FIELDS, *state.FIELDS) if not _has_field(params, name)
+        name for name in (*handles.FIELDS, *state.FIELDS) if not _has_field(params, name)
     ]:
         raise InvalidHandoffError(
             "engine.unsupported",

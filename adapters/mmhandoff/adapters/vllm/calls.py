@@ -54,11 +54,9 @@ def render_checked(checked: CheckedHandoff, target: Target, params: Any) -> tupl
 
 def within_positions(checked: CheckedHandoff, target: Target, params: Any) -> Any:
     """An answer ends where the positions do, just as it ends with the context."""
-    from mmhandoff.adapters.vllm.inputs import rotary_table
-
     if not checked.handoff.mrope:
         return params
-    most = rotary_table(target).longest_answer(positions_through_next(checked))
+    most = target.rotary_table.longest_answer(positions_through_next(checked))
     if most and (params.max_tokens or most + 1) > most:
         params = params.clone()
         params.max_tokens, params.min_tokens = most, min(params.min_tokens, most)

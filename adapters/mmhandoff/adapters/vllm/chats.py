@@ -18,7 +18,12 @@ from vllm.renderers.chat_utils.chat_message import (
 )
 from vllm.renderers.params import recursively_merge_kwargs
 
-from mmhandoff.adapters.shared.refusals import own_template_only, require_allowed, unsupported
+from mmhandoff.adapters.shared.refusals import (
+    no_special_tokens,
+    own_template_only,
+    require_allowed,
+    unsupported,
+)
 from mmhandoff.core.errors import InvalidRequestError, LimitExceededError
 
 Entry = dict[str, Any]
@@ -168,5 +173,4 @@ def require_untouched(token_ids: Sequence[int], tokenizer: Any, params: Any) -> 
         )
         raise unsupported("truncate_prompt_tokens", message)
     if params.add_special_tokens and tokenizer.encode("", add_special_tokens=True):
-        message = "add_special_tokens cannot be used with media: the encoder begins the prompt"
-        raise unsupported("add_special_tokens", message)
+        raise no_special_tokens()

@@ -29,8 +29,8 @@ from mmhandoff.adapters.models.bus import copy_rows
 from mmhandoff.adapters.vllm.calls import PARAMS_KEY
 from mmhandoff.adapters.vllm.fetcher import Arrival, Fetcher, Holding
 from mmhandoff.adapters.vllm.plugin import ORDER
-from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.adapters.vllm.stretches import Stretch
+from mmhandoff.adapters.vllm.target import connector_settings
 
 _log = logging.getLogger("mmhandoff.vllm")
 _REMEMBERED = 1024
@@ -123,7 +123,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any) -> None:
         super().__init__(vllm_config, role)
         parallel, manager = vllm_config.parallel_config, vllm_config.ec_manager_config
-        settings = Settings.of(vllm_config.ec_transfer_config)
+        settings = connector_settings(vllm_config.ec_transfer_config)
         self._is_behind_http = bool(settings.encoder)
         # Only the first pipeline stage embeds.
         self._num_workers = parallel.world_size // parallel.pipeline_parallel_size

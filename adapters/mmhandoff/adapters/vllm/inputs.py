@@ -9,13 +9,11 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
@@ -29,7 +27,6 @@ from vllm.multimodal.inputs import (
 
 from mmhandoff.adapters.models.arrays import to_torch
 from mmhandoff.adapters.models.placement import extent, item_hashes, positions_through_next
-from mmhandoff.adapters.shared.rotary import RotaryTable
 from mmhandoff.adapters.vllm.plugin import ORDER, POSITIONS, ROWS
 from mmhandoff.adapters.vllm.stretches import STRETCH_ROWS, Stretch
 from mmhandoff.adapters.vllm.target import Target
@@ -60,7 +57,7 @@ def engine_input(
     features = _features(checked, target, rows)
     positions = positions_through_next(checked)
     if handoff.mrope:
-        rotary_table(target).require_room(positions, max_tokens)
+        target.rotary_table.require_room(positions, max_tokens)
     if target.stock_model is not None:
         _require_same_positions(target.stock_model, token_ids, features, positions)
     elif handoff.mrope:
@@ -111,18 +108,6 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
                 "plug-in",
                 f"items[{index}].retention_mask",
             )
-
-
-def rotary_table(target: Target) -> RotaryTable:
-    size = _table_size(target.model.name, target.model.family)
-    return RotaryTable("vLLM", size, target.context_tokens)
-
-
-@cache
-def _table_size(folder: str, model_type: str) -> int:
-    """Before any scaling. Only for Qwen2-VL and Qwen2.5-VL is vLLM known to leave room to spare."""
-    trained: int = AutoConfig.from_pretrained(folder).get_text_config().max_position_embeddings
-    return 4 * trained if model_type in ("qwen2_vl", "qwen2_5_vl") else trained
 
 
 def _features(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | None) -> list[Any]:

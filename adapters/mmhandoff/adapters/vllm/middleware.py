@@ -22,7 +22,7 @@ from vllm.entrypoints.serve.utils.api_utils import create_json_response
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.logger import init_logger
 
-from mmhandoff.adapters.shared.refusals import PASSING, reply_to
+from mmhandoff.adapters.shared.refusals import TRANSIENT, reply_to
 from mmhandoff.adapters.vllm.calls import fetch_failure
 from mmhandoff.adapters.vllm.serve import refuse_unfit_flags
 from mmhandoff.client import AsyncEncoded
@@ -184,7 +184,7 @@ class _Reply:
             return self._is_replaced
         has_failed |= held[0]["status"] >= 500
         error = await self._cause() if has_failed else None
-        may_pass = not error or isinstance(error, (*PASSING, errors.OverloadedError))
+        may_pass = not error or isinstance(error, (*TRANSIENT, errors.OverloadedError))
         if has_failed and self._exchange in _early and may_pass:
             # An Encode that waits for its rows gets over a lost encoder, headers that misled, and a
             # worker whose room is held by chats that are still being encoded.

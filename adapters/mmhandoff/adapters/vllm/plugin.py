@@ -23,14 +23,6 @@ TOKENIZER_MODE = "mmhandoff"  # vLLM chooses a renderer by this
 MISTRAL_WEIGHTS = "consolidated*.safetensors"
 
 PREFIX = "Handoff"  # before vLLM's own name for an architecture
-# The model types that are served under these names whatever architectures their configs give.
-ARCHITECTURES = {
-    "qwen2_vl": "HandoffQwen2VLForConditionalGeneration",
-    "qwen2_5_vl": "HandoffQwen2_5_VLForConditionalGeneration",
-    "qwen3_vl": "HandoffQwen3VLForConditionalGeneration",
-    "qwen3_vl_moe": "HandoffQwen3VLMoeForConditionalGeneration",
-    "smolvlm": "HandoffSmolVLMForConditionalGeneration",
-}
 
 
 def register() -> None:

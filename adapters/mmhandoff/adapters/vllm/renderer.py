@@ -17,8 +17,7 @@ from mmhandoff.adapters.vllm import chats
 from mmhandoff.adapters.vllm.inputs import engine_input
 from mmhandoff.adapters.vllm.middleware import EXCHANGE, Exchange
 from mmhandoff.adapters.vllm.serve import MIDDLEWARE
-from mmhandoff.adapters.vllm.settings import Settings
-from mmhandoff.adapters.vllm.target import describe
+from mmhandoff.adapters.vllm.target import connector_settings, describe
 from mmhandoff.client.request import weight_of_body
 from mmhandoff.core.checked import check
 from mmhandoff.core.envelope import to_json
@@ -32,8 +31,8 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self._target = describe(config)  # before any weight is loaded
         has_connector = self._target.has_connector
-        settings = Settings.of(config.ec_transfer_config) if has_connector else Settings()
-        if not settings.encoder:
+        settings = connector_settings(config.ec_transfer_config) if has_connector else None
+        if not (settings and settings.encoder):
             message = "--ec-transfer-config must name mmhandoff's connector, and an encoder for it"
             raise InvalidRequestError("setting.invalid", message)
         self._settings, self._encoders = settings, Encoders(settings)

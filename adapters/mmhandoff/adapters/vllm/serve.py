@@ -9,9 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mmhandoff.adapters.shared.launch import OWN_TEMPLATE, flag_of, unfit
+from mmhandoff.adapters.shared.launch import OWN_TEMPLATE, ServerSettings, flag_of, unfit
 from mmhandoff.adapters.vllm.plugin import TOKENIZER_MODE
-from mmhandoff.adapters.vllm.settings import Settings
 from mmhandoff.adapters.vllm.target import without_tower
 from mmhandoff.core.errors import InvalidRequestError
 
@@ -34,7 +33,7 @@ _UNFIT = {
 _FOR_DOWNLOADS = {"download_dir": "set HF_HUB_CACHE instead", "hf_token": "set HF_TOKEN instead"}
 
 
-def serve(words: Sequence[str], settings: Settings) -> None:
+def serve(words: Sequence[str], settings: ServerSettings) -> None:
     """What `vllm`'s own entry point does, but with changes to the arguments once they are parsed.
 
     By then vLLM has merged its config file, and its dotted and abbreviated flags.
@@ -59,7 +58,7 @@ def parsers() -> tuple[Any, Any]:
     return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
 
 
-def with_handoff(words: Sequence[str], settings: Settings) -> Namespace:
+def with_handoff(words: Sequence[str], settings: ServerSettings) -> Namespace:
     from vllm import AsyncEngineArgs, envs
 
     parser, flags = parsers()
@@ -90,7 +89,7 @@ def with_handoff(words: Sequence[str], settings: Settings) -> Namespace:
             raise unfit(flag_of(name), instead)
 
     vars(args).update(without_tower(model, **given))
-    defaults = asdict(Settings())
+    defaults = asdict(ServerSettings())
     args.ec_transfer_config.ec_connector_extra_config = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in asdict(settings).items()

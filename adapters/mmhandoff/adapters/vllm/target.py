@@ -11,10 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmhandoff.adapters.models.families import family_of
-from mmhandoff.adapters.shared.launch import host_intake, refuse_revision
+from mmhandoff.adapters.shared.launch import ServerSettings, host_intake, refuse_revision
+from mmhandoff.adapters.shared.rotary import RotaryTable
 from mmhandoff.adapters.vllm import whole_runs
-from mmhandoff.adapters.vllm.architectures import architecture_of, refuse_misread_config
-from mmhandoff.adapters.vllm.plugin import ARCHITECTURES, MISTRAL_WEIGHTS, PREFIX
+from mmhandoff.adapters.vllm.architectures import (
+    architecture_of,
+    refuse_misread_config,
+    rotary_table_size,
+    stock_takes_handoffs,
+)
+from mmhandoff.adapters.vllm.plugin import MISTRAL_WEIGHTS, PREFIX
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 
@@ -85,6 +91,20 @@ def without_tower(model: str | os.PathLike[str], **given: Any) -> dict[str, Any]
     return engine_args(model, **given)
 
 
+def connector_settings(transfer_config: Any) -> ServerSettings:
+    """Reads `ec_connector_extra_config`. It names an `encoder` only under vLLM's own server."""
+    try:
+        settings = ServerSettings(**transfer_config.ec_connector_extra_config)
+    except TypeError as error:
+        message = f"ec_connector_extra_config: {error}"
+        raise InvalidRequestError("setting.invalid", message) from None
+    for name in ("encoder", "allow_encoder", "compatible_digest"):
+        if isinstance(getattr(settings, name), str):
+            message = f"ec_connector_extra_config: {name} must be a list"
+            raise InvalidRequestError("setting.invalid", message)
+    return settings
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """It comes from `describe`. Only `model` is public."""
@@ -100,6 +120,11 @@ class Target:
     has_worker_extension: bool
     # An instance of vLLM's own model, with no weights. None if the engine runs the plug-in's.
     stock_model: Any = field(repr=False)
+
+    @property
+    def rotary_table(self) -> RotaryTable:
+        size = rotary_table_size(self.model.name, self.model.family)
+        return RotaryTable("vLLM", size, self.context_tokens)
 
 
 def describe(vllm_config: Any) -> Target:
@@ -174,7 +199,7 @@ def _refuse_unfit(config: Any, has_plugin: bool) -> None:
                 "for a handoff's rows; set enable_mm_embeds, and leave allow_embeds on",
             )
     refuse_misread_config(config.hf_config)
-    if not (has_plugin or (config.uses_mrope and config.hf_config.model_type in ARCHITECTURES)):
+    if not (has_plugin or stock_takes_handoffs(config)):
         raise InvalidRequestError(
             "model.unsupported",
             f"{config.architecture} takes handoffs only through the model plug-in",

@@ -11,14 +11,14 @@ from typing import Any
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 
-SCHEDULER = f"{__package__}.scheduler.WholeRunScheduler"
+_SCHEDULER = f"{__package__}.scheduler.WholeRunScheduler"
 
 
 def configure(vllm_config: Any) -> None:
     if vllm_config.model_config.is_mm_prefix_lm:
         scheduler = vllm_config.scheduler_config
         scheduler.disable_chunked_mm_input = True
-        scheduler.scheduler_cls = scheduler.scheduler_cls or SCHEDULER
+        scheduler.scheduler_cls = scheduler.scheduler_cls or _SCHEDULER
 
 
 def refuse_unfit(vllm_config: Any, model: ModelIdentity) -> None:
@@ -33,7 +33,7 @@ def refuse_unfit(vllm_config: Any, model: ModelIdentity) -> None:
         message = f"{fact}, but vLLM's {backend} attention back end would attend only backwards"
         raise InvalidRequestError("model.unsupported", message)
     could_cut = {
-        "another scheduler_cls": vllm_config.scheduler_config.scheduler_cls != SCHEDULER,
+        "another scheduler_cls": vllm_config.scheduler_config.scheduler_cls != _SCHEDULER,
         "a KV connector": vllm_config.kv_transfer_config is not None,
         "a drafter that reads several tokens ahead": vllm_config.num_prefill_lookahead_tokens > 1,
     }
