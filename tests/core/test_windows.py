@@ -112,6 +112,7 @@ def test_padding_cannot_shorten_and_decoding_cannot_begin_inside_the_prompt():
         ("rows.count_mismatch", lambda rows: []),
         ("rows.width_mismatch", lambda rows: [rows[:, :2]]),
         ("rows.dtype_mismatch", lambda rows: [rows.astype(np.float16)]),
+        ("rows.dtype_mismatch", lambda rows: [rows.astype(">f4")]),
     ],
 )
 def test_rows_of_another_shape_are_refused_even_where_they_could_be_sliced(rule, spoil):

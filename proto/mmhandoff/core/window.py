@@ -1,4 +1,4 @@
-"""One step's share of a prompt."""
+"""The model's inputs for one range of a prompt."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from mmhandoff.core.tensor import ROW_DTYPES, Array, TensorHandle
 
 
 class Placement(NamedTuple):
-    """`step[tokens] = rows_of_item[rows]`, where `item` indexes `Handoff.items`."""
+    """Where some rows of one item go in a window: `embeddings[tokens] = rows_of_item[rows]`.
+
+    `item` indexes `Handoff.items`, and `tokens` counts from the window's start.
+    """
 
     item: int
     rows: slice
@@ -27,21 +30,27 @@ class Placement(NamedTuple):
 class Window:
     """Prompt tokens [start, stop), then any padding: `size` entries in all.
 
-    The arrays are the caller's own; writing to them changes no other window.
+    It comes from `CheckedHandoff.window`. Writing to its arrays changes no other window.
+
+    Attributes:
+        token_ids: `[size]`.
+        positions: `[3, size]` under mRoPE, and otherwise `[size]`.
+        media_mask: `[size]`, true where a row replaces the token's embedding.
+        placements: Which rows go where. Use them in place of `gather` for tensors on a device.
     """
 
     start: int
     stop: int
-    token_ids: NDArray[np.int64]  # [size]
-    positions: NDArray[np.int64]  # [3, size] under mRoPE, and otherwise [size]
-    media_mask: NDArray[np.bool_]  # [size]; true where a row replaces the token's embedding
+    token_ids: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    media_mask: NDArray[np.bool_]
     placements: tuple[Placement, ...]
     _handoff: Handoff = field(repr=False)
 
     def gather(self, rows: Sequence[Array]) -> Array:
-        """Lay out rows as `[1 + deepstack_levels, size, hidden_size]`, zero off the media mask.
+        """The window's rows as `[1 + deepstack_levels, size, hidden_size]`, with zeros at text.
 
-        `rows[i]` is the whole tensor of item i. Only the rows in this window are read.
+        `rows[i]` is the whole numpy array of item i. Only the rows in this window are read.
         """
         model, items = self._handoff.model, self._handoff.items
         if len(rows) != len(items):
@@ -53,7 +62,8 @@ class Window:
         for index, source, target in self.placements:
             num_rows = items[index].rows.shape[0]
             if (rows[index].dtype, rows[index].shape) != (step.dtype, (num_rows, model.row_width)):
-                given = TensorHandle(rows[index].dtype.name, rows[index].shape)
+                # Not `dtype.name`, which hides the byte order.
+                given = TensorHandle(str(rows[index].dtype), rows[index].shape)
                 for broken in row_shape(given, num_rows, model, f"rows[{index}]"):
                     raise InvalidHandoffError(broken.rule, broken.message, broken.field)
             placed = rows[index][source].view(bits).reshape(-1, levels, hidden_size)
