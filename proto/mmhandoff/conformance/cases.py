@@ -29,10 +29,10 @@ from mmhandoff.v1 import model_pb2
 @dataclass(frozen=True, kw_only=True)
 class Case:
     name: str
-    model: str  # a name can come once for each model
+    model: str  # cases for different models may share a name
     receiver: ModelIdentity
     handoff: bytes
-    rules: Sequence[str] = ()  # none: it is valid
+    rules: Sequence[str] = ()  # a refusal must name one of these; empty for a valid handoff
     limits: Mapping[str, int] = field(default_factory=dict)
     windows: Sequence[Mapping[str, Any]] = ()
     next_position: int | None = None
@@ -57,7 +57,7 @@ class Skipped(Exception):
 
 
 def load_cases(*, with_features: bool = False) -> list[Case]:
-    """By default, only those that every receiver must judge alike."""
+    """The cases for every receiver; `with_features` adds those that need an optional feature."""
     kit = json.loads(files("mmhandoff.conformance").joinpath("cases.json").read_bytes())
     models = {
         name: wire.read(ParseDict(fields, model_pb2.ModelIdentity()), ModelIdentity)

@@ -1,4 +1,12 @@
-"""The handoff, its rules and its windows. No I/O, no model and no torch.
+"""The handoff, the rules that it must keep, and its slicing. No I/O, no model and no torch.
+
+A `Handoff` is a prompt as the encoder laid it out. An item is one image, video or audio clip. A pad
+is a placeholder token, a row is the embedding of one pad, and a run is an unbroken stretch of one
+item's pads.
+
+    checked = check(from_bytes(data))
+    window = checked.window(0, 512)  # token ids, positions and media mask of one prefill chunk
+    embeddings = window.gather(rows)
 
 The names here are the public ones. Submodules are not.
 """

@@ -1,4 +1,4 @@
-"""The checked handoff: the only thing that can slice."""
+"""`check`, and the checked handoff that it returns, which alone can be sliced into windows."""
 
 from __future__ import annotations
 
@@ -34,10 +34,13 @@ def check(
     compatible_digests: Collection[str] = (),
     limits: Limits | None = None,
 ) -> CheckedHandoff:
-    """Run every rule, and raise `InvalidHandoffError` or `LimitExceededError` on a fault.
+    """Run every rule on `handoff`, and return it in a form that can be sliced.
 
-    `model` is the receiver's own. Without it the handoff is checked against the model that it
-    declares. A digest in `compatible_digests` is accepted in place of the receiver's.
+    `model` is the receiver's own model, which the handoff's must match. Without it, the handoff is
+    checked only against the model that it declares. A vision, tokenizer or processor digest in
+    `compatible_digests` is accepted in place of the receiver's. `limits` defaults to `Limits()`.
+
+    Raises `LimitExceededError` for a `limit.*` rule, and `InvalidHandoffError` for any other.
     """
     found = violations(handoff, model=model, compatible_digests=compatible_digests, limits=limits)
     if found:
@@ -48,7 +51,7 @@ def check(
 
 
 class CheckedHandoff:
-    """A handoff that has kept every rule. It never changes, so threads can share it."""
+    """A handoff that has passed `check`. It never changes, so threads can share it."""
 
     def __init__(self, handoff: Handoff, _proof: object = None) -> None:
         if _proof is not _PASSED:
@@ -70,17 +73,19 @@ class CheckedHandoff:
 
     @property
     def handoff(self) -> Handoff:
+        """The handoff that was checked."""
         return self._handoff
 
     @property
     def num_tokens(self) -> int:
+        """The length of the prompt, pads included."""
         return len(self._ids)
 
     def nearest_cuts(self, index: int) -> tuple[int, int]:
-        """The nearest indices, at or before `index` and at or after it, at which a window may end.
+        """The nearest indices, at or before `index` and at or after it, where a window may end.
 
-        Both are `index`, unless it is inside a run within which the model attends both ways.
-        A window may begin wherever one may end.
+        Both are `index`, unless it lies inside a run in which the model attends both ways, as Gemma
+        does within an image. A window may begin wherever one may end.
         """
         number = bisect_right(self._uncuttable, index, key=_stop)
         if number < len(self._uncuttable) and (run := self._uncuttable[number]).offset < index:
@@ -88,9 +93,13 @@ class CheckedHandoff:
         return index, index
 
     def window(self, start: int, stop: int, *, pad_to: int | None = None) -> Window:
-        """Prompt tokens [start, stop). Its cost is that of its size, and log(runs).
+        """The model's inputs for prompt tokens [start, stop), such as one chunk of prefill.
 
-        `pad_to` adds entries at the end that are no media, with position 0 and a text token.
+        `pad_to` fills the window up to that size with text tokens at position 0. The cost is
+        proportional to the window's size, plus the logarithm of the number of runs.
+
+        Raises `InvalidRequestError` if the range is outside the prompt, or if `nearest_cuts` does
+        not allow one of its ends.
         """
         if not 0 <= start <= stop <= self.num_tokens:
             raise InvalidRequestError(
@@ -111,6 +120,7 @@ class CheckedHandoff:
             raise InvalidRequestError(
                 "window.out_of_range", f"a window of {length} tokens cannot be padded to {size}"
             )
+        # There are at most three pad ids, so one of these four is a text token.
         text_id = min({0, 1, 2, 3}.difference(self._handoff.model.format.pad_ids.values()))
         token_ids = np.full(size, text_id, np.int64)
         token_ids[:length] = self._ids[start:stop]
@@ -135,7 +145,10 @@ class CheckedHandoff:
         return tuple(placements)
 
     def decode_positions(self, start: int, stop: int) -> NDArray[np.int64]:
-        """Positions at indices [start, stop) past the prompt, shaped as a window's."""
+        """The positions of generated tokens [start, stop), counted from the start of the prompt.
+
+        `start` is at least `num_tokens`. The shape is that of `Window.positions`.
+        """
         if not self.num_tokens <= start <= stop:
             raise InvalidRequestError(
                 "window.out_of_range",
@@ -146,10 +159,11 @@ class CheckedHandoff:
         return positions
 
     def block_keys(self, block_tokens: int) -> list[bytes]:
-        """A prefix-cache key for each whole block, which stands for the prompt up to its end.
+        """A prefix-cache key for each whole block. A key covers the prompt up to its block's end.
 
-        The content key of a leased item is taken on trust here. Confirm it with its encoder before
-        looking these up, as the prefill service does. Take a hit back to `nearest_cuts`.
+        A caller could have edited the content key of a leased item, so confirm that key with the
+        encoder before looking these up, as the SDK's `fetch` and the prefill service do. Shorten a
+        cache hit to the earlier of its `nearest_cuts`.
         """
         if block_tokens < 1:
             raise InvalidRequestError(

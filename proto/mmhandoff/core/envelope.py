@@ -1,4 +1,4 @@
-"""Envelopes for planes that are not gRPC. Each wraps the protobuf bytes, so nothing is lost."""
+"""A handoff in msgpack or JSON. Each envelope wraps the protobuf bytes, so nothing is lost."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ _MAX_KEYS = 64
 
 
 def to_msgpack(handoff: Handoff) -> bytes:
+    """The handoff as a msgpack map, for a queue or an RPC system other than gRPC."""
     packed: bytes = msgpack.packb({"mmhandoff": MAJOR, "handoff": to_bytes(handoff)})
     return packed
 
 
 def from_msgpack(data: bytes) -> Handoff:
+    """Read what `to_msgpack` wrote, or raise `InvalidHandoffError`. It does not call `check`."""
     try:
         envelope = msgpack.unpackb(data, max_map_len=_MAX_KEYS, max_array_len=_MAX_KEYS)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
@@ -31,11 +33,12 @@ def from_msgpack(data: bytes) -> Handoff:
 
 
 def to_json(handoff: Handoff) -> dict[str, object]:
-    """A dictionary that any JSON library can write."""
+    """The handoff as a dictionary that any JSON library can write. Its content is base64."""
     return {"mmhandoff": MAJOR, "handoff": base64.b64encode(to_bytes(handoff)).decode()}
 
 
 def from_json(envelope: Mapping[str, object]) -> Handoff:
+    """Read what `to_json` gave, or raise `InvalidHandoffError`. It does not call `check`."""
     payload = _payload(envelope)
     if not isinstance(payload, str):
         raise _malformed("'handoff' is not a string")

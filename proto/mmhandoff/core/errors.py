@@ -8,7 +8,13 @@ from typing import ClassVar
 
 @dataclass(frozen=True)
 class Violation:
-    """One broken rule. The rule id is stable; the wording of the message is not."""
+    """One broken rule.
+
+    Attributes:
+        rule: A stable id, such as "mrope.length_mismatch".
+        message: For people. Its wording may change.
+        field: The path of the field at fault, such as "items[0].runs", or empty.
+    """
 
     rule: str
     message: str
@@ -21,7 +27,10 @@ class Violation:
 class MMHandoffError(Exception):
     """The base of every error that mmhandoff raises.
 
-    `rule`, `message` and `field` describe the first fault found; `violations` lists all of them.
+    Attributes:
+        rule, message, field: The first fault found, as in `Violation`. Branch on `rule`.
+        violations: Every fault found, that one first.
+        code: The name of the gRPC status code that the class stands for.
     """
 
     code: ClassVar[str] = "UNKNOWN"
@@ -89,7 +98,7 @@ class OverloadedError(MMHandoffError):
 
 
 class UnavailableError(MMHandoffError):
-    """A peer cannot be reached. Try again later."""
+    """A service cannot be reached, or is shutting down. Try again later."""
 
     code = "UNAVAILABLE"
 
@@ -113,6 +122,7 @@ class InternalError(MMHandoffError):
 
 
 def kind_of(code: str) -> type[MMHandoffError]:
+    """The class for the name of a gRPC status code."""
     return _BY_CODE.get(code, InternalError)
 
 

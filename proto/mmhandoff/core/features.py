@@ -1,7 +1,8 @@
-"""What a request can ask that an older peer, or a simpler back end, would silently ignore.
+"""The request features that an older peer, or a simpler back end, would silently ignore.
 
-A feature has the name of its field in a chat body, if it has one, so that a refusal names what the
-caller wrote. A request requires only those that it uses. Both sides work them out here.
+A request lists the features that it uses as required, and a service refuses any that it lacks.
+Caller and service both work the list out here. A feature is named after its field in a chat body,
+if it has one, so that a refusal names what the caller wrote.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ OF_TEMPLATES = (
     "add_generation_prompt",
 )
 PART_OPTIONS = "part_options"
-FRAME_LIST, UUID = "frame_list", "uuid"  # the encoder service's own work
+FRAME_LIST, UUID = "frame_list", "uuid"  # done by the encoder service, whatever its back end
 AUDIO = "audio"
-OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST, UUID, AUDIO)
+_OF_ENCODERS = (*OF_TEMPLATES, PART_OPTIONS, FRAME_LIST, UUID, AUDIO)
 OF_ENGINES = (
     "frequency_penalty",
     "presence_penalty",
@@ -32,7 +33,7 @@ OF_ENGINES = (
     "top_logprobs",
     "response_format",
 )
-OF_PREFILL = ("n", "skip_special_tokens", "parse_response")  # the service's own work
+OF_PREFILL = ("n", "skip_special_tokens", "parse_response")  # done by the service, on any engine
 
 _SAMPLING_FIELDS = {"response_format": "json_schema", "skip_special_tokens": "keep_special_tokens"}
 _FIELD_OF = {name: _SAMPLING_FIELDS.get(name, name) for name in (*OF_ENGINES, *OF_PREFILL)}
@@ -40,7 +41,10 @@ _DEFAULTS = vars(Sampling())
 
 
 def of_chat(chat: chat_pb2.Chat) -> list[str]:
-    """Not `name` or `tool_call_id`: 0.1.0 took both, so its encoders must go on taking them."""
+    """The features that `chat` needs of an encoder.
+
+    `name` and `tool_call_id` need none: 0.1.0 accepted both, so its encoders must go on doing so.
+    """
     parts = [part for message in chat.messages for part in message.parts]
     used = {
         "tools": chat.tools_json or any(message.tool_calls for message in chat.messages),
@@ -53,15 +57,17 @@ def of_chat(chat: chat_pb2.Chat) -> list[str]:
         UUID: any(map(is_uuid_alone, parts)),
         AUDIO: any(part.HasField("audio") for part in parts),
     }
-    return [name for name in OF_ENCODERS if used[name]]
+    return [name for name in _OF_ENCODERS if used[name]]
 
 
 def is_uuid_alone(part: chat_pb2.Part) -> bool:
+    """Whether the part has a uuid and no source, and so stands for media that was sent earlier."""
     if not part.uuid or (kind := part.WhichOneof("kind")) not in ("image", "video", "audio"):
         return False
     return not getattr(part, kind).WhichOneof("source")
 
 
 def of_sampling(sampling: Sampling) -> list[str]:
+    """The features that `sampling` needs of prefill: one for each field not at its default."""
     given = vars(sampling)
     return [name for name, field in _FIELD_OF.items() if given[field] != _DEFAULTS[field]]

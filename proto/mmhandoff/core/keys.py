@@ -25,7 +25,7 @@ def digest(description: object, *data: bytes | bytearray | memoryview) -> bytes:
 
 
 def block_keys(handoff: Handoff, prompt: Window, block_tokens: int) -> list[bytes]:
-    """`prompt` is the window over all of `handoff`."""
+    """See `CheckedHandoff.block_keys`. `prompt` is the window over all of `handoff`."""
     tokens = np.zeros(len(prompt.token_ids), _TOKEN)
     tokens["id"] = prompt.token_ids
     tokens["position"] = np.atleast_2d(prompt.positions).T

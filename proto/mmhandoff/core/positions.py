@@ -46,7 +46,7 @@ def implied_positions(
 
 
 def with_implied_positions(handoff: Handoff) -> Handoff:
-    """For the author of a layout. A receiver never repairs one."""
+    """The handoff with its positions filled in. Only for a sender: a receiver never repairs one."""
     if handoff.model.position_scheme == "plain":
         return handoff
     implied = implied_positions(handoff.model.format, handoff.items, len(handoff.token_ids))
@@ -54,6 +54,7 @@ def with_implied_positions(handoff: Handoff) -> Handoff:
 
 
 def packed(positions: NDArray[np.int64], delta: int) -> Mrope:
+    """Positions as they travel: inline, and as int32 where they fit."""
     dtype = np.int32 if positions.max() < 2**31 else np.int64
     return Mrope(TensorHandle.inline(positions.astype(dtype)), delta)
 

@@ -16,7 +16,7 @@ _MAX_SCHEMA = 1 << 20  # characters
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """`mmhandoff.v1.Sampling` describes the fields."""
+    """The fields of `mmhandoff.v1.Sampling`, which describes them, with their ranges checked."""
 
     max_tokens: int = 256
     temperature: float = 0.0
@@ -40,7 +40,7 @@ class Sampling:
     tools_json: str = ""
 
     def __post_init__(self) -> None:
-        # Each is looked for after every token.
+        # Stop strings are bounded because each is searched for after every token.
         is_valid_stop = len(self.stop) <= 64 and all(0 < len(each) <= 256 for each in self.stop)
         biases = self.logit_bias.values()
         is_valid_bias = len(biases) <= _MAX_IDS and all(abs(each) <= 100 for each in biases)
@@ -67,7 +67,7 @@ class Sampling:
     @classmethod
     def from_proto(cls, message: prefill_pb2.Sampling) -> Sampling:
         given = {each.name: value for each, value in message.ListFields()}
-        # Under a greedy default these would be silently ignored. A cut of 0 is no cut.
+        # Greedy decoding would silently ignore these. A `top_k` or `min_p` of 0 means "off".
         if given.keys() & {"top_p", "seed"} or message.top_k or message.min_p:
             given.setdefault("temperature", 1.0)
         given["stop"] = tuple(message.stop[:])

@@ -35,22 +35,26 @@ class Frame(NamedTuple):
 
 
 def num_cells(item: Item, prompt_format: PromptFormat) -> int:
-    """Its rows before pruning."""
+    """The number of rows that the item has before pruning."""
     merge = prompt_format.spatial_merge_size
     return item.gridless_rows or item.grid.t * item.grid.cells_per_step(merge)
 
 
 def size_of(item: Item) -> str:
+    """The item's size, as words for a message."""
     return f"{item.gridless_rows} gridless rows" if item.gridless_rows else f"grid {item.grid}"
 
 
 def label_side(prompt_format: PromptFormat) -> str:
-    """One of `model.FRAME_LABELS` where each frame group has a run of its own, or else empty."""
+    """Where a frame group's label stands, of `FRAME_LABELS`. Empty where a video is one run."""
     return "before" if prompt_format.timestamps_in_prompt else prompt_format.frame_label
 
 
 def frame_of(group: FrameGroup, prompt_format: PromptFormat) -> Frame | None:
-    """None where a video is a single run. It goes by the label, since pruning can leave no pad."""
+    """Where the group lies in the prompt, or None where a video is a single run.
+
+    It is worked out from the label, since pruning can leave a group with no pad.
+    """
     if (label := group.timestamp_tokens) is None:
         return None
     opening, closing = len(prompt_format.group_start_ids), len(prompt_format.group_end_ids)
@@ -63,6 +67,7 @@ def frame_of(group: FrameGroup, prompt_format: PromptFormat) -> Frame | None:
 
 
 def features_used(handoff: Handoff) -> tuple[str, ...]:
+    """The features that a receiver needs in order to read this handoff rightly."""
     model, items = handoff.model, handoff.items
     used = set()
     for item in items:
@@ -80,7 +85,7 @@ def features_used(handoff: Handoff) -> tuple[str, ...]:
 
 
 def with_features(handoff: Handoff) -> Handoff:
-    """For the author of a layout: it then requires all that it uses."""
+    """The handoff, with every feature that it uses listed as required. Only for a sender."""
     named = handoff.version.required_features
     if not (missing := tuple(name for name in features_used(handoff) if name not in named)):
         return handoff

@@ -36,21 +36,35 @@ def bytes_of(array: Array) -> memoryview:
 
 @dataclass(frozen=True)
 class InlineBytes(Value):
+    """A tensor's bytes, carried in the handoff itself, and their XXH3-64 checksum."""
+
     data: bytes = field(repr=False)
     checksum: int
 
 
 @dataclass(frozen=True)
 class Lease(Value):
-    id: str = field(repr=False)  # a secret
+    """An encoder's promise to hold one item's rows until the lease is released or expires.
+
+    Attributes:
+        id: A secret. Whoever knows it can read the rows.
+        address: The gRPC target of the encoder.
+        expires_at: Unix time on the encoder's clock, as of the grant. Renewal does not update it.
+        locations: Encoded `Location` messages, which offer quicker transports than gRPC.
+        pending: Whether rows were still being computed when the handoff left. A fetch waits.
+    """
+
+    id: str = field(repr=False)
     address: str
     expires_at: float = 0.0
-    locations: tuple[bytes, ...] = ()  # encoded `Location` messages, which only transports read
+    locations: tuple[bytes, ...] = ()
     pending: bool = False
 
 
 @dataclass(frozen=True)
 class TensorHandle(Value):
+    """A tensor's dtype and shape, with its bytes or with a lease by which to fetch them."""
+
     dtype: str
     shape: tuple[int, ...]
     source: InlineBytes | Lease | None = None
@@ -67,10 +81,11 @@ class TensorHandle(Value):
 
     @property
     def num_bytes(self) -> int:
+        """The size of the whole tensor."""
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     def array(self) -> Array:
-        """A read-only view of inline bytes."""
+        """A read-only numpy view of inline bytes. Leased rows must be fetched first."""
         if not isinstance(self.source, InlineBytes):
             raise InvalidRequestError(
                 "argument.invalid", "this tensor is not inline; fetch it from its encoder first"

@@ -21,7 +21,7 @@ M = TypeVar("M", bound=Message)
 V = TypeVar("V", bound=Value)
 _Reader = Callable[[Any], object]
 
-_MAX_KNOWN_BYTES = 4096  # a sender could otherwise have us keep anything
+_MAX_CACHED_BYTES = 4096  # of a model's identity, so that a sender cannot bloat the cache
 
 # Each value's fields have the names of its message's fields, so one walk converts them all.
 _PAIRS: tuple[tuple[type[Value], type[Message]], ...] = (
@@ -60,10 +60,12 @@ _REPEATED_SCALARS = frozenset(
 
 
 def from_proto(message: handoff_pb2.Handoff) -> Handoff:
+    """A `mmhandoff.v1.Handoff` message as a `Handoff`. It does not call `check`."""
     return read(message, Handoff)
 
 
 def to_proto(handoff: Handoff) -> handoff_pb2.Handoff:
+    """The handoff as a `mmhandoff.v1.Handoff` message, with any fields of a newer release kept."""
     if not isinstance(handoff, Handoff):
         hint = "; pass its .handoff" if hasattr(handoff, "handoff") else ""
         message = f"a Handoff is needed, not {type(handoff).__name__}{hint}"
@@ -72,6 +74,7 @@ def to_proto(handoff: Handoff) -> handoff_pb2.Handoff:
 
 
 def from_bytes(data: bytes) -> Handoff:
+    """Read what `to_bytes` wrote, or raise `InvalidHandoffError`. It does not call `check`."""
     try:
         message = handoff_pb2.Handoff.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:
@@ -80,6 +83,7 @@ def from_bytes(data: bytes) -> Handoff:
 
 
 def to_bytes(handoff: Handoff) -> bytes:
+    """The handoff as a serialised `mmhandoff.v1.Handoff` message."""
     return to_proto(handoff).SerializeToString(deterministic=True)
 
 
@@ -123,13 +127,13 @@ def _content_reader(blank: Message, name: str) -> _Reader:
 
 
 def read_identity(message: model_pb2.ModelIdentity) -> ModelIdentity:
-    """Nearly every handoff that a process sees names the same model."""
+    """Cached, since nearly every handoff that a process sees names the same model."""
     data = message.SerializeToString()
-    return _known(data) if len(data) <= _MAX_KNOWN_BYTES else read(message, ModelIdentity)
+    return _cached(data) if len(data) <= _MAX_CACHED_BYTES else read(message, ModelIdentity)
 
 
 @lru_cache(16)
-def _known(identity: bytes) -> ModelIdentity:
+def _cached(identity: bytes) -> ModelIdentity:
     return read(model_pb2.ModelIdentity.FromString(identity), ModelIdentity)
 
 

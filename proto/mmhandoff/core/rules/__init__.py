@@ -28,15 +28,20 @@ class _Given:
 
     @cached_property
     def ids(self) -> Array:
-        """Not made until their number is known to be within the limit."""
+        """Made lazily, so that the limit on the prompt's length is checked first."""
         ids = self.handoff.token_ids
         return np.array(ids, None if len(ids) else np.int64)
 
 
 class Rule(NamedTuple):
+    """`violations` goes by `stage`, and `every_violation` by `premises`.
+
+    `premises` are patterns. The rule cannot run after a fault whose id or field matches one.
+    """
+
     stage: int
     subject: str
-    premises: tuple[str, ...]  # it cannot run after a fault whose id or field matches one of these
+    premises: tuple[str, ...]
     run: Callable[[_Given], Iterable[Violation]]
 
 
@@ -90,7 +95,7 @@ def violations(
     compatible_digests: Collection[str] = (),
     limits: Limits | None = None,
 ) -> tuple[Violation, ...]:
-    """The rules that `handoff` breaks, or nothing. The arguments are those of `check`.
+    """The faults that `check` would raise, or an empty tuple. The arguments are those of `check`.
 
     Rules run in stages, each of which relies on those before it. The first stage that finds a
     fault is the last to run, so the result holds causes rather than their consequences.
@@ -103,7 +108,7 @@ def violations(
 
 
 def every_violation(handoff: Handoff) -> tuple[list[Violation], dict[str, str]]:
-    """The faults of every stage, and for each subject that was not judged, the rule in its way."""
+    """The faults of every stage; and for each subject left unjudged, the fault that blocked it."""
     given, found, unjudged = _Given(handoff, Limits()), list[Violation](), {}
     for rule in RULES:
         obstacles = (

@@ -15,6 +15,7 @@ from mmhandoff.core.model import ModelIdentity, PromptFormat
 
 
 def table(handoff: Handoff) -> Iterator[Violation]:
+    """Each video has the right number of frame groups, with the right rows and times."""
     for index, item in enumerate(handoff.items):
         at = f"items[{index}].groups"
         count, is_video = len(item.groups), item.modality == "video"

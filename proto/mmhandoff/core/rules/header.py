@@ -43,7 +43,10 @@ def version(version: Version) -> Iterator[Violation]:
 
 
 def features(handoff: Handoff) -> Iterator[Violation]:
-    """Unnamed, one would get past an older receiver. A mask has a rule of its own for that."""
+    """Every feature in use must be listed as required, or an older receiver would misread it.
+
+    Plain pruning is left to the rule `retention.unsupported`.
+    """
     named = (*handoff.version.required_features, shapes.PLAIN_PRUNING)
     if missing := [name for name in shapes.features_used(handoff) if name not in named]:
         message = f"the handoff uses {', '.join(map(repr, missing))}, which it does not require"
@@ -81,7 +84,7 @@ def identity(model: ModelIdentity) -> Iterator[Violation]:
 
 
 def _modalities(prompt_format: PromptFormat) -> Iterator[Violation]:
-    """One that this release does not know is passed over here, and refused on an item."""
+    """A modality that this release does not know is allowed here, and refused on an item."""
     taken, uncuttable = prompt_format.modalities, prompt_format.uncuttable
     pad_ids, problems = prompt_format.pad_ids, {}
     if taken and (not pad_ids or len(set(taken)) < len(taken)):
@@ -100,9 +103,11 @@ def _modalities(prompt_format: PromptFormat) -> Iterator[Violation]:
 def same_model(
     theirs: ModelIdentity, ours: ModelIdentity, compatible_digests: Collection[str] | None = None
 ) -> Iterator[Violation]:
-    """A receiver gives `compatible_digests`, and also takes a digest of the same normal form.
+    """Where the handoff's model, `theirs`, differs from `ours`.
 
-    Without them, `ours` is the encoder's own word, and the handoff may claim nothing else.
+    A receiver gives `compatible_digests`, even if empty. It accepts those digests, and any digest
+    with the same normal form as its own. With None, `ours` is what the encoder itself reports for a
+    lease, and the handoff must match that exactly.
     """
     if compatible_digests is None:
         for path in NORMAL_FORMS.values():
@@ -127,7 +132,7 @@ def _is_accepted(
 
 
 def _normal_form(model: ModelIdentity, path: str) -> str:
-    """It names the digest that it is for, so it says nothing of a digest put in its place."""
+    """A normal form is stated as "digest:form", and counts only if that digest is the model's."""
     stated: str = getattr(model, NORMAL_FORMS[path]) if path in NORMAL_FORMS else ""
     digest, _, form = stated.rpartition(":")
     return form if digest == getattr(model, path) else ""

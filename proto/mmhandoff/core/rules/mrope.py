@@ -16,6 +16,7 @@ _FIELD = "mrope.positions"
 
 
 def shape(handoff: Handoff) -> Iterator[Violation]:
+    """Positions are present if the model needs them, and are intact and of the prompt's length."""
     mrope, num_tokens = handoff.mrope, len(handoff.token_ids)
     if handoff.model.position_scheme == "plain":
         if mrope is not None:
@@ -53,6 +54,7 @@ def shape(handoff: Handoff) -> Iterator[Violation]:
 
 
 def values(handoff: Handoff) -> Iterator[Violation]:
+    """The positions and the delta are those that the layout implies."""
     if handoff.mrope is None:
         return
     sent = handoff.mrope.positions.array()

@@ -21,7 +21,7 @@ _PIECE_BYTES = 1 << 21  # stays in cache from one pass over it to the next
 
 
 def source(handle: TensorHandle, field: str) -> Iterator[Violation]:
-    """For a handle whose dtype and shape are known to be right."""
+    """Checks the inline bytes or the lease of a handle whose dtype and shape have passed."""
     held = handle.source
     if not isinstance(held, InlineBytes):
         if held is None or not held.id or not held.address:
