@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-slow lint bench soak proto
 
 run: $(RUNNABLE)
-	@$(BIN)/python -m mmhandoff.diagnostics.sample_clip build/sample.mp4
+	@$(BIN)/python -m mmhandoff.diagnostics.samples build/sample.mp4
 	.venv/bin/mmhandoff run --video build/sample.mp4 "What shape is in this video, and what colour is it?"
 
 test: $(READY)

@@ -12,7 +12,7 @@ import torch
 
 from mmhandoff.cli.options import DEFAULT_MODEL
 from mmhandoff.client import AsyncClient
-from mmhandoff.diagnostics import sample_clip
+from mmhandoff.diagnostics.samples import draw_clip
 from tests.support import services, tiny_models
 from tests.support.chats import Files, ask, video
 from tests.support.oracle import Oracle
@@ -39,7 +39,7 @@ def _cold(request):
 
 
 async def _split(folder):
-    sample_clip.draw(clip := folder / "sample.mp4")
+    draw_clip(clip := folder / "sample.mp4")
     request, threads = ask(video(clip), "What is in this video?"), len(os.sched_getaffinity(0))
     torch.set_num_threads(threads)
     oracle = Oracle(DEFAULT_MODEL)

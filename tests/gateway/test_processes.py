@@ -124,7 +124,7 @@ async def test_after_sigterm_it_finishes_its_answers_and_takes_no_more(deployed)
 @pytest.mark.slow
 async def test_with_a_model_it_starts_both_services_and_real_smolvlm2_answers(tmp_path):
     name, clip = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", tmp_path / "sample.mp4"
-    draw = [sys.executable, "-m", "mmhandoff.diagnostics.sample_clip", clip]
+    draw = [sys.executable, "-m", "mmhandoff.diagnostics.samples", clip]
     assert await (await asyncio.create_subprocess_exec(*draw)).wait() == 0
     request = ask(video(clip), "What shape is in this video, and what colour is it?")
     request |= {"mm_processor_kwargs": {"num_frames": 2}, "temperature": 0, "max_tokens": 24}

@@ -10,10 +10,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPI
 
 from mmhandoff.adapters.family import Family
 from mmhandoff.adapters.models.families import FAMILIES, family_of
-from mmhandoff.adapters.models.identity import stored_tensors
 from mmhandoff.adapters.models.unserved import UNSERVED
+from mmhandoff.adapters.models.weight_files import stored_tensors
 from mmhandoff.adapters.transformers.prefix_cache import PrefixCache
-from mmhandoff.adapters.transformers.stand_ins import language_home
+from mmhandoff.adapters.transformers.stand_ins import find_language_model
 from mmhandoff.core import MMHandoffError
 from tests.models import table
 from tests.support.chats import ask, audio, image, turn, video
@@ -62,7 +62,7 @@ def side_inputs(model):
         names.update(name for name, each in given.items() if isinstance(each, torch.Tensor | list))
         names.difference_update(["attention_mask", "position_ids"])
 
-    with getattr(*language_home(model)).register_forward_pre_hook(note, with_kwargs=True):
+    with getattr(*find_language_model(model)).register_forward_pre_hook(note, with_kwargs=True):
         yield names
 
 

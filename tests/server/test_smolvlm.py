@@ -7,7 +7,7 @@ import torch
 from mmhandoff.cli.options import DEFAULT_MODEL
 from mmhandoff.client import AsyncClient, Frames
 from mmhandoff.core import TensorHandle
-from mmhandoff.diagnostics import sample_clip
+from mmhandoff.diagnostics.samples import draw_clip
 from tests.support import services
 from tests.support.chats import ask, image, noise, turn, video
 from tests.support.layouts import edit
@@ -35,7 +35,7 @@ async def client(oracle):
 
 @pytest.fixture(scope="module")
 def circle(tmp_path_factory):
-    sample_clip.draw(path := tmp_path_factory.mktemp("sample") / "circle.mp4")
+    draw_clip(path := tmp_path_factory.mktemp("sample") / "circle.mp4")
     return path
 
 

@@ -12,7 +12,6 @@ import av
 from av.audio.frame import AudioFrame
 from av.audio.stream import AudioStream
 from av.container import InputContainer
-from av.stream import Discard, Disposition
 
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.media.audio_headers import (
@@ -25,7 +24,7 @@ from mmhandoff.media.audio_headers import (
 )
 from mmhandoff.media.buffer import BufferFile
 from mmhandoff.media.image import image_format
-from mmhandoff.media.track import decoding_errors
+from mmhandoff.media.track import decoding_errors, keep_one_stream
 
 if TYPE_CHECKING:
     AudioPacket = av.Packet[AudioStream]
@@ -163,10 +162,4 @@ def _open_container(file: memoryview, options: dict[str, str]) -> InputContainer
 def _sound_stream(container: InputContainer) -> AudioStream:
     if not (tracks := container.streams.audio):
         raise InvalidRequestError("media.no_audio_stream", "the file has no audio track")
-    chosen = next((s for s in tracks if s.disposition & Disposition.default), tracks[0])
-    if chosen.codec_context is None:
-        raise InvalidRequestError("media.unsupported", "there is no decoder for the audio's codec")
-    for stream in container.streams:
-        if stream.index != chosen.index:
-            stream.discard = Discard.all
-    return chosen
+    return keep_one_stream(container, tracks, "audio")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import TypeVar, cast
 
 import numpy as np
 import xxhash
@@ -26,6 +27,7 @@ from mmhandoff.media.seeking import UnexpectedFrameError, read_predicted
 from mmhandoff.media.timing import Picks, Slots
 from mmhandoff.media.track import open_track
 
+T = TypeVar("T")
 Frames = Generator[NDArray[np.uint8] | None, None, None]
 
 
@@ -170,6 +172,15 @@ def plan_video(
     if needs_scan:
         return (yield from _plan_by_scan(video))
     return _sample(video, None)
+
+
+def run_to_end(planning: Generator[object, None, T]) -> T:
+    """What a generator returns, for a caller that has no use for its pauses."""
+    try:
+        while True:
+            next(planning)
+    except StopIteration as end:
+        return cast("T", end.value)
 
 
 def _plan_by_scan(video: _Video) -> Generator[None, None, VideoPlan]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count, islice
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import av
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.stream import Discard, Disposition, Stream
 from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 
@@ -24,6 +24,8 @@ from mmhandoff.media.joined import Files
 
 if TYPE_CHECKING:
     VideoPacket = av.Packet[VideoStream]
+
+S = TypeVar("S", bound=Stream)
 
 # None of these follows a reference to another file. Were one to try, no protocol is allowed.
 _CONTAINERS = (
@@ -203,9 +205,16 @@ def _picture_stream(container: InputContainer, what: str) -> VideoStream:
     footage = [s for s in container.streams.video if not s.disposition & _NOT_FOOTAGE]
     if not footage:
         raise InvalidRequestError("media.no_video_stream", f"{what} has no video track")
-    chosen = next((s for s in footage if s.disposition & Disposition.default), footage[0])
+    return keep_one_stream(container, footage, "video")
+
+
+def keep_one_stream(container: InputContainer, streams: Sequence[S], what: str) -> S:
+    """The default one of `streams`, or else the first. FFmpeg then skips every other stream."""
+    chosen = next((s for s in streams if s.disposition & Disposition.default), streams[0])
     if chosen.codec_context is None:
-        raise InvalidRequestError("media.unsupported", "there is no decoder for the video's codec")
+        raise InvalidRequestError(
+            "media.unsupported", f"there is no decoder for the {what}'s codec"
+        )
     for stream in container.streams:
         if stream.index != chosen.index:
             stream.discard = Discard.all

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmhandoff.core.limits import Limits
-from mmhandoff.media.plan import Replanned, Sampler, VideoInfo, VideoPlan, plan_video
+from mmhandoff.media.plan import Replanned, Sampler, VideoInfo, VideoPlan, plan_video, run_to_end
 from mmhandoff.media.track import memory_errors
 
 
@@ -27,12 +27,7 @@ def decode_video(data: bytes | bytearray, choose: Sampler, limits: Limits) -> Cl
     `choose` is called again if the frames that decode are not those that the headers promise.
     Its exceptions pass through.
     """
-    planning = plan_video(data, choose, limits)
-    try:
-        while True:
-            next(planning)
-    except StopIteration as done:
-        plan: VideoPlan = done.value
+    plan = run_to_end(plan_video(data, choose, limits))
     try:
         return _keep_frames(plan, limits)
     except Replanned as error:

@@ -52,8 +52,8 @@ def check_parity(
     """Each body is one user turn. `model` is loaded whole in this process, as the reference."""
     served = prefill.info.model
     reference = _load_reference(model, served.dtype, device)
-    if reference.family != served.family:
-        message = f"{model!r} is a {reference.family}, but prefill serves a {served.family}"
+    if reference.model_type != served.family:
+        message = f"{model!r} is a {reference.model_type}, but prefill serves a {served.family}"
         raise InvalidRequestError("model.mismatch", message)
     tolerance = TOLERANCES[served.dtype] if tolerance is None else tolerance
     is_listed = served.family in served_types()
@@ -112,7 +112,7 @@ def _if_served(cases: Cases) -> Iterator[Outcome]:
 
 def _load_reference(model: str, dtype: str, device: str) -> Reference:
     from mmhandoff.adapters.models.hub import model_folder
-    from mmhandoff.adapters.models.quantisation import method_of
+    from mmhandoff.adapters.models.weight_files import quantisation_method
     from mmhandoff.diagnostics.reference import Reference
 
     folder = model_folder(model)
@@ -120,11 +120,11 @@ def _load_reference(model: str, dtype: str, device: str) -> Reference:
     try:
         reference = Reference(folder, dtype, device)
     except InternalError as error:
-        if not (method := method_of(folder)):
+        if not (method := quantisation_method(folder)):
             raise
         message = f"{model!r} is quantised with {method}, and {error.message}; {advice}"
         raise InvalidRequestError("reference.unsupported", message) from None
-    if method := method_of(folder):
+    if method := quantisation_method(folder):
         reference.notes.append(
             f"the reference is quantised with {method}, which transformers may not read as the "
             f"engine does; if log-probs alone differ, {advice}"

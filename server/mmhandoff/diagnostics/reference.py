@@ -53,7 +53,7 @@ class Reference:
             )
             self.model.to(device).eval()
         self.model.generation_config = transformers.GenerationConfig()  # no beams, no banned tokens
-        self.family: str = self.model.config.model_type
+        self.model_type: str = self.model.config.model_type
         self.notes: list[str] = []
 
     def ask(self, content: Sequence[Options], sampling: Options) -> Question:
@@ -65,7 +65,7 @@ class Question:
 
     def __init__(self, reference: Reference, content: Sequence[Options], sampling: Options) -> None:
         self._model, self._processor = reference.model, reference.processor
-        self._family = family_of(reference.family, [reference.family])
+        self._family = family_of(reference.model_type, [reference.model_type])
         self._notes = reference.notes
         self._content = [
             part if part["type"] == "text" else placeholder_part(part["type"]) for part in content

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from mmhandoff.adapters.family import FrameFormat
 from mmhandoff.adapters.models.families import FAMILIES, MODALITIES, Traits, family_of, served_types
 from mmhandoff.adapters.models.identity import tokenizer_digest
+from mmhandoff.adapters.models.prompt_format import label_length, pad_ids
 from mmhandoff.core import InvalidRequestError, Span
 from mmhandoff.core.tensor import Array
 from mmhandoff.diagnostics.prompt import LABELS, PADS, Prompt, Role, covered, occurrences, stretches
@@ -50,7 +52,7 @@ class Vocabulary:
             for each in writers
             if each.frames
         }
-        self._pads = _pad_ids(config, self._family)
+        self._pads = pad_ids(self._family, partial(_pad_in, config))
         if not self._pads:
             message = f"cannot read the pad ids of {model!r}: its config names none"
             raise InvalidRequestError("model.unloadable", message)
@@ -76,13 +78,13 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         markers = [each for each, token in added.items() if marker.fullmatch(token.content)]
         roles[np.isin(ids, markers)] = Role.MARKER
-        for role, pad in reversed(self._pads.items()):
-            roles[ids == pad] = role
+        for modality, pad in reversed(self._pads.items()):
+            roles[ids == pad] = PADS[modality]
         for frames, role in self._frames.items():
             self._mark_frames(ids, roles, frames, role)
         if not (own := self._family.frames) or not own.label:
             return replace(prompt, roles=roles)
-        if self._pads.get(Role.VIDEO) == self._pads.get(Role.IMAGE):
+        if self._pads.get("video") == self._pads.get("image"):
             _mark_labelled_runs_as_video(roles, own.label_follows)
         return replace(
             prompt, roles=roles, video_label=self._frames[own], label_follows=own.label_follows
@@ -106,33 +108,22 @@ class Vocabulary:
                 roles[text.stop - self._label_length(ids, text, frames) : text.stop] = label
 
     def _label_length(self, ids: Array, text: Span, frames: FrameFormat) -> int:
-        """The outermost token may also hold some of the text beside the label."""
-
         def spelt(length: int) -> str:
             start = text.offset if frames.label_follows else text.stop - length
             # Together, since a token that is decoded alone can lose its leading space.
             known = list(filter(self._has, ids[start : start + length].tolist()))
             return str(self._tokenizer.decode(known, skip_special_tokens=False))
 
-        most = min(text.length, _MAX_LABEL_TOKENS)
-        pattern = f"^(?:{frames.label})" if frames.label_follows else rf"(?:{frames.label})\Z"
-        if not (match := re.search(pattern, spelt(most))):
-            return 0
-        holds = str.startswith if frames.label_follows else str.endswith
-        return next(length for length in range(most + 1) if holds(spelt(length), match[0]))
+        return label_length(frames, spelt, min(text.length, _MAX_LABEL_TOKENS))
 
     def _has(self, token: int) -> bool:
         return 0 <= token < 2**32 and self._tokenizer.id_to_token(token) is not None
 
 
-def _pad_ids(config: dict[str, Any], family: Traits) -> dict[Role, int]:
-    pads = {}
-    for modality in (each for each in MODALITIES if each in family.modalities):
-        kind = "image" if modality == "video" and family.video_has_image_pads else modality
-        named = (config.get(key.format(kind)) for key in _PAD_KEYS)
-        if (pad := next((each for each in named if isinstance(each, int)), None)) is not None:
-            pads[PADS[modality]] = pad
-    return pads
+def _pad_in(config: dict[str, Any], kind: str) -> int | None:
+    """From config.json as it is stored, where a pad's id goes by several names."""
+    named = (config.get(key.format(kind)) for key in _PAD_KEYS)
+    return next((each for each in named if isinstance(each, int)), None)
 
 
 def _mark_labelled_runs_as_video(roles: Array, label_follows: bool) -> None:

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from mmhandoff.adapters.models import identity, normal_form
 from mmhandoff.adapters.models.families import family_of, served_types
 from mmhandoff.adapters.models.prompt_format import prompt_format
-from mmhandoff.adapters.models.quantisation import quantised_tensor
+from mmhandoff.adapters.models.weight_files import quantised_tensor
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.model import ModelIdentity
 from mmhandoff.core.tensor import ROW_DTYPES
@@ -116,8 +116,8 @@ class Checkpoint:
         names = self.family.vision_weights
         if quantised_tensor(self.folder, names, vision=True):  # its values are not its weights
             return ""
-        settings = normal_form.tower_settings(self.config, not self.family.tower)
-        return f"{digest}:{normal_form.of_tower(self.folder, names, settings)}"
+        normal = normal_form.of_tower(self.folder, names, self.config, not self.family.tower)
+        return f"{digest}:{normal}"
 
     def _processor_normal_form(self, digest: str) -> str:
         if not self.family.tower:  # it is not known which of its settings count

@@ -14,7 +14,7 @@ from mmhandoff.adapters.family import Family, FrameFormat
 from mmhandoff.adapters.models.unserved import UNSERVED
 from mmhandoff.core.errors import InvalidRequestError
 
-ENTRY_POINTS = "mmhandoff.families"
+_ENTRY_POINTS = "mmhandoff.families"
 MODALITIES = ("image", "video", "audio")
 
 # Every tensor but the language model's, under the names that checkpoints have given that.
@@ -47,11 +47,11 @@ class Traits(Family):
     tiles_lone_images_only: bool = False  # an image has other rows when the prompt has several
 
 
-_SEES = ("image", "video")
+_IMAGE_AND_VIDEO = ("image", "video")
 _SECONDS = r"<\d+\.\d seconds>"
 
 _QWEN2 = Traits(
-    modalities=_SEES,
+    modalities=_IMAGE_AND_VIDEO,
     tower="patches",
     # transformers 5.5.4 saves Qwen3.5's tower under the language model's prefix.
     vision_weights=r"(?:model\.)?(?:language_model\.)?visual\.(.*)",
@@ -65,7 +65,7 @@ _QWEN3 = replace(
     spell_time=lambda seconds: f"<{seconds:.1f} seconds>",
 )
 _SMOLVLM = Traits(
-    modalities=_SEES,
+    modalities=_IMAGE_AND_VIDEO,
     tower="tiles",
     vision_weights=r"model\.((?:vision_model|connector)\..*)",
     video_has_image_pads=True,
@@ -88,7 +88,7 @@ _GEMMA4 = Family(
     attends_both_ways=lambda config: config.text_config.use_bidirectional_attention == "vision",
 )
 _GLM = Family(
-    modalities=_SEES,
+    modalities=_IMAGE_AND_VIDEO,
     frames=FrameFormat(
         start="<|begin_of_image|>",
         end="<|end_of_image|>",
@@ -98,19 +98,19 @@ _GLM = Family(
     video_has_image_pads=True,
 )
 _INTERNVL = Family(
-    modalities=_SEES,
+    modalities=_IMAGE_AND_VIDEO,
     frames=FrameFormat(start="<img>", end="</img>", label=r"Frame\d+: "),
     video_has_image_pads=True,
 )
 _KIMI = Family(
-    modalities=_SEES,
+    modalities=_IMAGE_AND_VIDEO,
     frames=FrameFormat(
         start="<|media_begin|>video<|media_content|>",
         end="<|media_end|>",
         label=r"\d\d:\d\d:\d\d\.\d{3}",
     ),
 )
-_LIKE_QWEN3 = Family(modalities=_SEES, frames=_QWEN3.frames)
+_LIKE_QWEN3 = Family(modalities=_IMAGE_AND_VIDEO, frames=_QWEN3.frames)
 
 
 def _each(model_types: str, family: Family) -> dict[str, Family]:
@@ -126,11 +126,14 @@ FAMILIES: dict[str, Family] = {
         paddleocr_vl qianfan_ocr step3p7 video_llama_3 vipllava""",
         Family(),
     ),
-    **_each("exaone4_5 llava_next_video llava_onevision1_5 video_llava", Family(modalities=_SEES)),
+    **_each(
+        "exaone4_5 llava_next_video llava_onevision1_5 video_llava",
+        Family(modalities=_IMAGE_AND_VIDEO),
+    ),
     **_each("glm46v glm4v glm4v_moe glm5_next glm_ocr glmga", _GLM),
     **_each("cosmos3_edge lfm3_vl qwen4 qwen4_exp qwen4_moe", _LIKE_QWEN3),
     "cohere_compass": Family(
-        modalities=_SEES,
+        modalities=_IMAGE_AND_VIDEO,
         frames=FrameFormat(start="<|VISION_START|>", end="<|VISION_END|>", label=_SECONDS),
     ),
     "dots3_note": Family(modalities=MODALITIES),
@@ -139,7 +142,7 @@ FAMILIES: dict[str, Family] = {
     "inkling_mm_model": Family(modalities=("image", "audio")),
     "internvl": _INTERNVL,
     "kimi_k25": _KIMI,
-    "llava_onevision": Traits(modalities=_SEES, tiles_lone_images_only=True),
+    "llava_onevision": Traits(modalities=_IMAGE_AND_VIDEO, tiles_lone_images_only=True),
     "qwen2_audio": Family(modalities=("audio",)),
     # Those whose items are planned.
     "cosmos3_omni": replace(
@@ -156,7 +159,7 @@ FAMILIES: dict[str, Family] = {
 
 
 def served_types() -> list[str]:
-    return sorted({*FAMILIES, *entry_points(group=ENTRY_POINTS).names})
+    return sorted({*FAMILIES, *entry_points(group=_ENTRY_POINTS).names})
 
 
 def family_of(model_type: object, allowed: Collection[str] = ()) -> Traits:
@@ -179,7 +182,7 @@ def family_of(model_type: object, allowed: Collection[str] = ()) -> Traits:
 
 
 def _registered(model_type: str) -> Family | None:
-    for entry in entry_points(group=ENTRY_POINTS, name=model_type):
+    for entry in entry_points(group=_ENTRY_POINTS, name=model_type):
         try:
             family: Any = entry.load()
             if not isinstance(family, Family):

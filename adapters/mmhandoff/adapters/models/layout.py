@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from mmhandoff.adapters.interface import Expansion
 from mmhandoff.adapters.models.checkpoint import Checkpoint
 from mmhandoff.adapters.models.prompt import Prompt
+from mmhandoff.adapters.models.prompt_format import label_length
 from mmhandoff.core import shapes
 from mmhandoff.core.errors import InternalError
 from mmhandoff.core.handoff import FrameGroup, Handoff, Item, Mrope, Span
@@ -135,15 +135,8 @@ def _label(checkpoint: Checkpoint, ids: Indices, pads: Span, seconds: float) -> 
         own = ids[max(0, span(length).offset) : span(length).stop].tolist()
         return str(checkpoint.tokenizer.backend_tokenizer.decode(own, skip_special_tokens=False))
 
-    if family.spell_time:
-        text = family.spell_time(seconds)
-    else:
-        pattern = f"^(?:{frames.label})" if frames.label_follows else rf"(?:{frames.label})\Z"
-        text = match[0] if (match := re.search(pattern, spelt(_MAX_LABEL_TOKENS))) else ""
-    # The outermost token may also hold some of the text beside the label, as in ":<".
-    holds = str.startswith if frames.label_follows else str.endswith
-    for length in range(1, _MAX_LABEL_TOKENS + 1):
-        if text and holds(spelt(length), text):
-            return span(length)
+    text = family.spell_time(seconds) if family.spell_time else ""
+    if length := label_length(frames, spelt, _MAX_LABEL_TOKENS, text):
+        return span(length)
     message = f"the processor did not write {text or frames.label!r} beside the pads at {pads}"
     raise InternalError("timestamps.tokens_missing", message)

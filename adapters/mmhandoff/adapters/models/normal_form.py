@@ -20,22 +20,20 @@ import transformers
 from blake3 import blake3
 from safetensors import safe_open
 
-from mmhandoff.adapters.models.identity import OF_LANGUAGE, short_digest, stored_tensors
+from mmhandoff.adapters.models.identity import LANGUAGE_KEYS, short_digest
+from mmhandoff.adapters.models.weight_files import stored_tensors
 
 
-def of_tower(folder: Path, weight_names: str, settings: list[object]) -> str:
+def of_tower(folder: Path, weight_names: str, config: Any, whole_config: bool) -> str:
+    """`weight_names` and `whole_config` are as for `identity.vision_digest`."""
     # The casts start an OpenMP team, which lasts as long as their thread. With more such threads
     # than cores, even idle ones, OpenMP puts the model's to sleep between every two ops.
-    with ThreadPoolExecutor(1) as passing:
-        tensors = passing.submit(_tensors, folder, weight_names).result()
-    return short_digest([tensors, *settings])
-
-
-def tower_settings(config: Any, whole_config: bool) -> list[object]:
-    """`whole_config` is as for `identity.vision_digest`."""
+    with ThreadPoolExecutor(1) as short_lived:
+        tensors = short_lived.submit(_tensors, folder, weight_names).result()
     if whole_config:
-        return [_own_settings(config, OF_LANGUAGE)]
-    return [_own_settings(config.vision_config), getattr(config, "scale_factor", None)]
+        return short_digest([tensors, _own_settings(config, LANGUAGE_KEYS)])
+    vision = _own_settings(config.vision_config)
+    return short_digest([tensors, vision, getattr(config, "scale_factor", None)])
 
 
 def _own_settings(config: Any, leaving: Collection[str] = ()) -> dict[str, object]:

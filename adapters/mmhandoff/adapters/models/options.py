@@ -1,6 +1,6 @@
 """`mm_processor_kwargs`, and the options on one part.
 
-A processor ignores what it does not know, so each is vetted here.
+A processor ignores what it does not know, so each is validated here.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from mmhandoff.core.errors import InvalidRequestError
 SAMPLING = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames")
 _SIZE_SIDES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _SCOPES = {"images_kwargs": "image", "videos_kwargs": "video"}
-_COUNTS = {"fps", "num_frames"}  # ways to say how many frames to take
-_OF_FRAMES = (*_SIZE_SIDES, "total_pixels")  # a video part's own, which `for_frames` makes a size
+_FRAME_COUNTS = {"fps", "num_frames"}  # ways to say how many frames to take
+# A video part's own bounds on pixels, which `for_frames` turns into a `size`.
+_FRAME_BOUNDS = (*_SIZE_SIDES, "total_pixels")
 
 
 def _is_count(value: object) -> bool:
@@ -63,7 +64,7 @@ AMONG_OTHERS = "among_others"
 def split(processor: Any, options: Options, modalities: Collection[str]) -> dict[str, Options]:
     resizers = _resizers(processor)
     takes = {modality: _taken_by(resizer) for modality, resizer in resizers.items()}
-    common = _vetted(
+    common = _validated(
         {name: value for name, value in options.items() if name not in _SCOPES},
         set().union(*takes.values()),
     )
@@ -73,14 +74,14 @@ def split(processor: Any, options: Options, modalities: Collection[str]) -> dict
         if not isinstance(scoped, dict):
             raise _invalid(scope, "must be an object")
         if modality not in resizers:
-            chosen[modality] = _vetted(scoped, ())
+            chosen[modality] = _validated(scoped, ())
             continue
         # Qwen3's video processor lacks the two names of its size, but vLLM takes them. Beside an
         # image they are for that alone, as in transformers.
         widened = takes[modality] | area_bounds(resizers[modality])
         shared = takes[modality] if "image" in modalities else widened
         merged = {name: value for name, value in common.items() if name in shared}
-        merged |= _vetted(scoped, widened)
+        merged |= _validated(scoped, widened)
         chosen[modality] = _with_whole_size(merged, size_of(resizers[modality]))
     return chosen
 
@@ -99,30 +100,30 @@ def require_no_growth(processor: Any, given: Options, modality: str) -> None:
 def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> Options:
     """`own` means what it does to Qwen's tools, and overrides `of_chat`, which `split` gave."""
     if (resizer := _resizers(processor).get(modality)) is None:
-        return _vetted(own, ())
+        return _validated(own, ())
     known = area_bounds(resizer)
     if modality == "video":
         known |= {"total_pixels"} if known else set()
-        known |= _taken_by(resizer) & {*_COUNTS, "min_frames", "max_frames"}
+        known |= _taken_by(resizer) & {*_FRAME_COUNTS, "min_frames", "max_frames"}
     if {"nframes", "num_frames"} <= own.keys():
         raise _invalid("nframes", "is another name for num_frames; give one of them")
-    own = _vetted({name.replace("nframes", "num_frames"): own[name] for name in own}, known)
+    own = _validated({name.replace("nframes", "num_frames"): own[name] for name in own}, known)
     if own.get("min_pixels", 0) > own.get("max_pixels", math.inf):
         raise _invalid("min_pixels", "is above max_pixels")
-    if (bounds := own.keys() & _OF_FRAMES) and of_chat.get("do_resize") is False:
+    if (bounds := own.keys() & _FRAME_BOUNDS) and of_chat.get("do_resize") is False:
         raise _invalid(min(bounds), "has no effect when do_resize is false")
     if modality == "image":
         if "max_pixels" in own:  # or a small image would be enlarged past it
             least = (of_chat.get("size") or size_of(resizer))["shortest_edge"]
             own.setdefault("min_pixels", min(least, own["max_pixels"]))
         return _with_whole_size({**of_chat, **own}, size_of(resizer))
-    replaced = {*_COUNTS, "do_sample_frames"} if own.keys() & _COUNTS else set()
+    replaced = {*_FRAME_COUNTS, "do_sample_frames"} if own.keys() & _FRAME_COUNTS else set()
     return {name: value for name, value in of_chat.items() if name not in replaced} | own
 
 
 def for_frames(resizer: Any, options: Options, num_frames: int) -> Options:
     """Makes a size of a video part's bounds, which are on the pixels of each frame."""
-    rest = {name: value for name, value in options.items() if name not in _OF_FRAMES}
+    rest = {name: value for name, value in options.items() if name not in _FRAME_BOUNDS}
     if len(rest) == len(options):
         return options
     size = rest.get("size") or size_of(resizer)
@@ -170,8 +171,8 @@ def area_bounds(resizer: Any) -> set[str]:
     return set(_SIZE_SIDES) if has_both else set()
 
 
-def _vetted(options: Options, known: Collection[str]) -> dict[str, Any]:
-    vetted = {}
+def _validated(options: Options, known: Collection[str]) -> dict[str, Any]:
+    validated = {}
     for name, value in options.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
@@ -184,11 +185,11 @@ def _vetted(options: Options, known: Collection[str]) -> dict[str, Any]:
         if value is None:
             continue
         # 2.0 and 2 are one option, and so must give one content key.
-        vetted[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+        validated[name] = int(value) if isinstance(value, float) and value.is_integer() else value
         is_valid, expected = _OFFERED[name]
-        if not is_valid(vetted[name]):
+        if not is_valid(validated[name]):
             raise _invalid(name, f"must be {expected}, not {value!r:.80}")
-    return vetted
+    return validated
 
 
 def _with_whole_size(options: dict[str, Any], default: dict[str, int]) -> Options:

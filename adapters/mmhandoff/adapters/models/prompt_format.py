@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from mmhandoff.adapters.family import FrameFormat
 from mmhandoff.adapters.models.families import MODALITIES, Traits
 from mmhandoff.core.model import PromptFormat
 
 
 def prompt_format(config: Any, tokenizer: Any, family: Traits, has_grids: bool) -> PromptFormat:
-    pads = _pad_ids(config, family)
+    if not (pads := pad_ids(family, partial(_pad_in, config))):
+        raise ValueError(f"its config has no {family.modalities[0]}_token_id")
     any_pad = next(iter(pads.values()))  # so that a receiver of 0.1.0 takes no text for a pad
     both_ways = family.attends_both_ways
     is_uncuttable = both_ways(config) if callable(both_ways) else both_ways
@@ -36,14 +41,33 @@ def prompt_format(config: Any, tokenizer: Any, family: Traits, has_grids: bool) 
     )
 
 
-def _pad_ids(config: Any, family: Traits) -> dict[str, int]:
-    """Of the modalities that this checkpoint has. Some of Gemma 4's have no audio tower."""
+def pad_ids(family: Traits, id_of: Callable[[str], int | None]) -> dict[str, int]:
+    """By modality. `id_of` looks up the pad of "image", "video" or "audio" in a config."""
     pads = {}
     for modality in (each for each in MODALITIES if each in family.modalities):
         kind = "image" if modality == "video" and family.video_has_image_pads else modality
-        tower = getattr(config, "audio_config" if modality == "audio" else "vision_config", True)
-        if tower and (pad := getattr(config, f"{kind}_token_id", None)) is not None:
+        if (pad := id_of(kind)) is not None:
             pads[modality] = pad
-    if not pads:
-        raise ValueError(f"its config has no {family.modalities[0]}_token_id")
     return pads
+
+
+def _pad_in(config: Any, kind: str) -> int | None:
+    """None if the checkpoint lacks that tower, as some of Gemma 4's lack the one for audio."""
+    has_tower = getattr(config, "audio_config" if kind == "audio" else "vision_config", True)
+    return getattr(config, f"{kind}_token_id", None) if has_tower else None
+
+
+def label_length(
+    frames: FrameFormat, spelt: Callable[[int], str], most: int, text: str = ""
+) -> int:
+    """How many tokens a frame group's label takes, up to `most`, or 0 if there is no label.
+
+    `spelt(n)` decodes the n tokens nearest to the group, on the label's side. `text` is the label,
+    if that is known. Otherwise the label is whatever `frames.label` matches there.
+    """
+    if not text:
+        pattern = f"^(?:{frames.label})" if frames.label_follows else rf"(?:{frames.label})\Z"
+        text = match[0] if (match := re.search(pattern, spelt(most))) else ""
+    # The outermost token may also hold some of the text beside the label, as in ":<".
+    holds = str.startswith if frames.label_follows else str.endswith
+    return next((length for length in range(most + 1) if holds(spelt(length), text)), 0)

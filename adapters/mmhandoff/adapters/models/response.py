@@ -19,7 +19,7 @@ from transformers.utils.chat_parsing import ResponseParser, parse_response
 from mmhandoff.adapters.models.tool_types import read_tools
 
 Template = Mapping[str, Any]
-Event = Mapping[str, Any]
+_Event = Mapping[str, Any]
 
 _CALLS = "tool_calls"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -123,7 +123,7 @@ class Parser:
         events = self._stream.feed(text) if text else []
         return self._read([*events, *self._stream.finalize()[1]] if is_last else events)
 
-    def _read(self, events: Sequence[Event]) -> Parsed:
+    def _read(self, events: Sequence[_Event]) -> Parsed:
         parsed = Parsed()
         for name, texts in self._parts(events):
             if not texts:
@@ -147,7 +147,7 @@ class Parser:
                 parsed.text += new
         return parsed
 
-    def _parts(self, events: Sequence[Event]) -> Iterator[tuple[str, Sequence[str]]]:
+    def _parts(self, events: Sequence[_Event]) -> Iterator[tuple[str, Sequence[str]]]:
         """By field: text; or a call's opening, body and closing; or none, at reasoning's edges."""
         for event in events:
             name, kind = event["field"], event["type"]

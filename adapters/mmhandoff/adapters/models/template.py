@@ -19,7 +19,7 @@ from transformers.utils.chat_template_utils import _get_template_variables
 from mmhandoff.adapters.interface import TemplateInputs
 from mmhandoff.core.errors import InvalidRequestError
 
-Message = Mapping[str, Any]
+_Message = Mapping[str, Any]
 
 _log = logging.getLogger("mmhandoff.server")
 
@@ -51,14 +51,14 @@ class ChatTemplate:
         self._source, self._variables = _source_of(processor), arguments_of(processor)
         self._unreported = dict.fromkeys(_OPTIONAL, True)
 
-    def render(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:
+    def render(self, messages: Sequence[_Message], inputs: TemplateInputs) -> str:
         inputs = replace(inputs, arguments=self._known(inputs.arguments))
         marks = _Marks()
         marked = [marks.message(each, f"messages[{n}]") for n, each in enumerate(messages)]
         tools = [marks.function(each, f"tools[{n}]") for n, each in enumerate(inputs.tools)]
         trial = replace(inputs, tools=tools)
         # Many templates take only one system turn, and LLaVA's take no content as a string.
-        reshapes: list[Callable[[Sequence[Message]], Sequence[Message]]] = [list]
+        reshapes: list[Callable[[Sequence[_Message]], Sequence[_Message]]] = [list]
         if len(_join_instructions(messages)) < len(messages):
             reshapes.append(_join_instructions)
         refusals = []
@@ -90,7 +90,7 @@ class ChatTemplate:
             if self._unreported.pop(kind, False):  # in one step, since threads share this
                 _log.warning("the chat template left out a message's %s; this is said once", kind)
 
-    def _apply(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:
+    def _apply(self, messages: Sequence[_Message], inputs: TemplateInputs) -> str:
         try:
             rendered: str = self._processor.apply_chat_template(
                 list(messages),
@@ -110,7 +110,7 @@ class _Marks:
     def __init__(self) -> None:
         self._fields: list[str] = []
 
-    def message(self, message: Message, at: str) -> Message:
+    def message(self, message: _Message, at: str) -> _Message:
         marked, content = dict(message), message["content"]
         if isinstance(content, str):
             marked["content"] = self._text(content, at)
@@ -125,7 +125,7 @@ class _Marks:
             marked["tool_calls"] = [self.function(call, f"{at}.tool_calls") for call in calls]
         return marked
 
-    def function(self, entry: Message, at: str) -> Message:
+    def function(self, entry: _Message, at: str) -> _Message:
         """A tool, or a call of one."""
         return {**entry, "function": entry["function"] | {"name": self._text("name", at)}}
 
@@ -140,7 +140,7 @@ class _Marks:
         return _MARK.format(len(self._fields) - 1)
 
 
-def _as_parts(messages: Sequence[Message]) -> Sequence[Message]:
+def _as_parts(messages: Sequence[_Message]) -> Sequence[_Message]:
     return [
         {**each, "content": [{"type": "text", "text": each["content"]}]}
         if isinstance(each["content"], str)
@@ -149,7 +149,7 @@ def _as_parts(messages: Sequence[Message]) -> Sequence[Message]:
     ]
 
 
-def _join_instructions(messages: Sequence[Message]) -> Sequence[Message]:
+def _join_instructions(messages: Sequence[_Message]) -> Sequence[_Message]:
     """The leading system turns as one, with an empty line between them."""
     leading = [each["content"] for each in takewhile(lambda m: m["role"] == "system", messages)]
     if len(leading) < 2:

@@ -129,7 +129,7 @@ def _chooser(options: Options, sampler: Any, family: Traits, limits: Limits) -> 
         if bounds := _frame_bounds(asked):
             message = f"{min(bounds)} cannot be given with fps or num_frames to this model"
             raise InvalidRequestError("options.invalid", message)
-        sampler = _Evenly
+        sampler = _EvenSampler
     return lambda source: _choose(source, asked, sampler) if wanted else range(source.num_frames)
 
 
@@ -171,7 +171,7 @@ def _ignores(sampler: Any, asked: Options) -> bool:
     return "num_frames" in asked and picks(num_frames=4) == picks(num_frames=8)
 
 
-class _Evenly:
+class _EvenSampler:
     """In place of a sampler that would ignore what is asked."""
 
     @staticmethod
@@ -204,7 +204,7 @@ def metadata(video: SampledVideo | PlannedVideo) -> Any:
     )
 
 
-def group_times(times: Sequence[float], group: int) -> tuple[float, ...]:
+def _group_times(times: Sequence[float], group: int) -> tuple[float, ...]:
     """The mean of each group's first and last frame. A short last group repeats its last frame."""
     return tuple(
         (times[first] + times[min(first + group, len(times)) - 1]) / 2
@@ -216,14 +216,14 @@ def timing(
     times: Sequence[float], group: int, facts: Any, offsets_per_second: float | None
 ) -> dict[str, Any]:
     """Fields of an `Expansion`. `offsets_per_second` is None unless positions follow seconds."""
-    fields: dict[str, Any] = {"timestamps": group_times(times, group)}
+    fields: dict[str, Any] = {"timestamps": _group_times(times, group)}
     if offsets_per_second is not None:
         step = float(np.float32(group / facts.sampled_fps))  # as the model is given it
-        fields |= time_axis(times[::group], step, offsets_per_second)
+        fields |= _time_axis(times[::group], step, offsets_per_second)
     return fields
 
 
-def time_axis(starts: Sequence[float], step: float, offsets_per_second: float) -> dict[str, Any]:
+def _time_axis(starts: Sequence[float], step: float, offsets_per_second: float) -> dict[str, Any]:
     """`starts` are the groups' first frames' times, and `step` is the processor's idea of a gap.
 
     It takes frames to be spread evenly over the source. Where they are not, as after a gap or for

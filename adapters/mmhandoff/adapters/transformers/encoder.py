@@ -14,7 +14,6 @@ from mmhandoff.adapters.interface import (
     Media,
     Options,
     Piece,
-    Plan,
     Planning,
     TemplateInputs,
     Turn,
@@ -22,18 +21,18 @@ from mmhandoff.adapters.interface import (
 )
 from mmhandoff.adapters.models import layout, options
 from mmhandoff.adapters.models.prompt import PromptWriter
-from mmhandoff.adapters.transformers.device import watching
+from mmhandoff.adapters.transformers.device import one_core, watching
 from mmhandoff.adapters.transformers.planner import Planner
-from mmhandoff.adapters.transformers.threads import one_core
 from mmhandoff.adapters.transformers.towers import TOWERS, write_rows
 from mmhandoff.adapters.transformers.weights import load_half, open_checkpoint
 from mmhandoff.adapters.transformers.whole_item import WholeItem
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import ROW_DTYPES, Array
 from mmhandoff.media import MispredictedError
+from mmhandoff.media.plan import run_to_end
 
-# Patches in a piece and in a batch. Fewer bring the first rows sooner; a GPU needs more.
-_CPU, _GPU = (1024, 1024), (8192, 16384)
+# The patches in a piece, and in a batch. Fewer bring the first rows sooner; a GPU needs more.
+_CPU_PATCHES, _GPU_PATCHES = (1024, 1024), (8192, 16384)
 
 
 class TransformersEncoder:
@@ -49,7 +48,8 @@ class TransformersEncoder:
         self._whole_item = WholeItem(self._checkpoint, self._processor, self._model, backend.limits)
         if design := self._family.tower:  # without `batch_patches`, this is no `PlansItems`
             self._tower = TOWERS[design]
-            patches, self.batch_patches = _CPU if self._model.device.type == "cpu" else _GPU
+            is_cpu = self._model.device.type == "cpu"
+            patches, self.batch_patches = _CPU_PATCHES if is_cpu else _GPU_PATCHES
             self._planner = Planner(self._checkpoint, self._processor, backend.limits, patches)
 
     def options_for(self, given: Options, modalities: Collection[str]) -> Mapping[str, Options]:
@@ -74,9 +74,9 @@ class TransformersEncoder:
         if not self._family.tower:
             return self._whole_item.prepare(media, given)
         try:
-            expansion, pieces = _whole(self.plan(media, given, exact=False))
+            expansion, pieces = _all_pieces(self.plan(media, given, exact=False))
         except MispredictedError:
-            expansion, pieces = _whole(self.plan(media, given, exact=True))
+            expansion, pieces = _all_pieces(self.plan(media, given, exact=True))
         return expansion, map(self._run_alone, pieces)
 
     def lay_out(self, turns: Sequence[Turn]) -> Handoff:
@@ -95,10 +95,6 @@ class TransformersEncoder:
         return self.run_tower([piece], [rows])[0]
 
 
-def _whole(planning: Planning) -> tuple[Expansion, list[Piece]]:
-    try:
-        while True:
-            next(planning)
-    except StopIteration as end:
-        plan: Plan = end.value
+def _all_pieces(planning: Planning) -> tuple[Expansion, list[Piece]]:
+    plan = run_to_end(planning)
     return plan.expansion, [piece for piece in plan.pieces if piece]

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from mmhandoff.adapters.models.arrays import borrow
 from mmhandoff.adapters.models.bus import copy_rows
 from mmhandoff.adapters.models.checkpoint import Checkpoint
-from mmhandoff.adapters.transformers.stand_ins import language_home
+from mmhandoff.adapters.transformers.stand_ins import find_language_model
 from mmhandoff.core.tensor import Array
 from mmhandoff.core.window import Window
 
@@ -34,7 +34,8 @@ class LanguageModel:
         self._device, self._dtype = model.device, getattr(torch, checkpoint.identity.dtype)
         self._text_config = model.config.get_text_config()
         self._media: tuple[torch.Tensor, Inputs] | None = None  # of the step that is running
-        getattr(*language_home(model)).register_forward_pre_hook(self._put_rows, with_kwargs=True)
+        text_stack = getattr(*find_language_model(model))
+        text_stack.register_forward_pre_hook(self._put_rows, with_kwargs=True)
         taken = inspect.signature(model.forward).parameters
         self._types_name = next((name for name in _TOKEN_TYPES if name in taken), _TOKEN_TYPES[0])
         end = model.generation_config.eos_token_id

@@ -25,16 +25,16 @@ from mmhandoff.adapters.interface import (
 )
 from mmhandoff.adapters.models import options, video
 from mmhandoff.adapters.models.checkpoint import Checkpoint
+from mmhandoff.adapters.transformers.device import one_core
 from mmhandoff.adapters.transformers.processing import PROCESSING, Processing, Size
-from mmhandoff.adapters.transformers.threads import one_core
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.handoff import Grid
 from mmhandoff.core.limits import Limits
 from mmhandoff.core.tensor import Array
 from mmhandoff.media import MispredictedError, decode_image, frame_list, image_size
 
-Clip = Generator[int | None, None, video.PlannedVideo]  # it pauses as `Planning` does
-Pieces = Generator[Piece | None, None, None]
+_VideoPlanning = Generator[int | None, None, video.PlannedVideo]  # it pauses as `Planning` does
+_Pieces = Generator[Piece | None, None, None]
 
 # Bytes for each pixel.
 _DECODING = 24  # an image: the reader's buffers, and a copy each to flatten, turn and export it
@@ -65,22 +65,22 @@ class Planner:
         if exact:
             yield prod(size) * _DECODING
             size = decode_image(data, self._limits).shape[:2]
-        with _processing("image", size):
-            steps = self._cached_processing("image", json.dumps(given, sort_keys=True))
-            grid, facts = steps.image_grid(size)
-            pixels = steps.counted_pixels(size, grid)
+        with _in_processor("image", size):
+            processing = self._cached_processing("image", json.dumps(given, sort_keys=True))
+            grid, facts = processing.image_grid(size)
+            pixels = processing.counted_pixels(size, grid)
             self._limits.enforce("image_pixels", pixels, "pixels after resizing")
             text = self._processor.replace_image_token(facts, image_idx=0)
-        tiling = 4 * grid.t * prod(steps.resized(grid)) * _UINT8  # which makes four copies
+        tiling = 4 * grid.t * prod(processing.resized(grid)) * _UINT8  # which makes four copies
         return self._plan(
             Expansion(modality="image", text=text, grid=grid),
-            self._image_pieces(data, size, steps, grid),
-            steps,
+            self._image_pieces(data, size, processing, grid),
+            processing,
             size,
             source_bytes=prod(size) * _DECODING + tiling,
         )
 
-    def _plan_frames(self, listed: FrameList, given: Options, exact: bool) -> Clip:
+    def _plan_frames(self, listed: FrameList, given: Options, exact: bool) -> _VideoPlanning:
         size = yield from frame_list.frame_size(listed.files, self._limits)
         if exact:
             yield prod(size) * _DECODING
@@ -95,14 +95,15 @@ class Planner:
         video.check_sampled(clip, given, self._checkpoint.family)
         return clip
 
-    def _plan_video(self, planning: Clip, given: Options) -> Planning:
+    def _plan_video(self, planning: _VideoPlanning, given: Options) -> Planning:
         clip = yield from planning
         given = options.for_frames(self._processor.video_processor, given, len(clip.times))
-        with _processing("video", clip.size):
+        with _in_processor("video", clip.size):
             own = json.dumps(options.after_sampling(given), sort_keys=True)
-            steps = self._cached_processing("video", own)
-            grid, group = steps.video_grid(len(clip.times), clip.size), steps.frames_per_step
-            pixels = grid.t * group * steps.counted_pixels(clip.size, grid)
+            processing = self._cached_processing("video", own)
+            grid = processing.video_grid(len(clip.times), clip.size)
+            group = processing.frames_per_step
+            pixels = grid.t * group * processing.counted_pixels(clip.size, grid)
             self._limits.enforce("video_pixels", pixels, "pixels after resizing")
             metadata = video.metadata(clip)
             tower = self._checkpoint.config.vision_config
@@ -112,23 +113,28 @@ class Planner:
             text = self._processor.replace_video_token(
                 {"video_grid_thw": shape, "video_metadata": [metadata]}, video_idx=0
             )
-        pieces_of = partial(self._video_pieces, clip, steps, grid)
+        pieces_of = partial(self._video_pieces, clip, processing, grid)
         plan = self._plan(
             Expansion(modality="video", text=text, grid=grid, **timing),
             pieces_of(range(grid.t)),
-            steps,
+            processing,
             clip.size,
             source_bytes=clip.decoder_bytes,
         )
         return replace(plan, pieces_of=pieces_of, steps_per_piece=self._steps_per_piece(grid))
 
     def _plan(
-        self, expansion: Expansion, pieces: Pieces, steps: Processing, size: Size, source_bytes: int
+        self,
+        expansion: Expansion,
+        pieces: _Pieces,
+        processing: Processing,
+        size: Size,
+        source_bytes: int,
     ) -> Plan:
         grid = expansion.grid
         per_piece = self._steps_per_piece(grid)
-        piece_pixels = per_piece * steps.frames_per_step * prod(steps.resized(grid))
-        height, width = steps.largest(grid)
+        piece_pixels = per_piece * processing.frames_per_step * prod(processing.resized(grid))
+        height, width = processing.largest(grid)
         resizing = (prod(size) + max(size[0], height) * width + 2 * height * width) * _RESIZING
         return Plan(
             expansion=expansion,
@@ -143,23 +149,23 @@ class Planner:
         return min(grid.t, max(1, self._piece_patches // (grid.h * grid.w)))
 
     def _image_pieces(
-        self, data: bytes | bytearray, size: Size, steps: Processing, grid: Grid
-    ) -> Pieces:
+        self, data: bytes | bytearray, size: Size, processing: Processing, grid: Grid
+    ) -> _Pieces:
         image = _as_planned(decode_image(data, self._limits), size)
-        with _processing("image", size):
-            tiles = list(steps.resize_image(image, grid))
+        with _in_processor("image", size):
+            tiles = list(processing.resize_image(image, grid))
         del image
         if len(tiles) != grid.t:
             raise MispredictedError(f"the image has {len(tiles)} tiles, not {grid.t}")
         count = self._steps_per_piece(grid)
         while tiles:
-            yield _take_piece("image", size, steps, tiles, count, replace(grid, t=count))
+            yield _take_piece("image", size, processing, tiles, count, replace(grid, t=count))
             count = min(count, len(tiles))
 
     def _video_pieces(
-        self, clip: video.PlannedVideo, steps: Processing, grid: Grid, stretch: range
-    ) -> Pieces:
-        per_piece, group = self._steps_per_piece(grid), steps.frames_per_step
+        self, clip: video.PlannedVideo, processing: Processing, grid: Grid, stretch: range
+    ) -> _Pieces:
+        per_piece, group = self._steps_per_piece(grid), processing.frames_per_step
         resized: list[torch.Tensor] = []
         start, stop = stretch.start * group, min(stretch.stop * group, len(clip.times))
         due = stop - start
@@ -168,8 +174,8 @@ class Planner:
                 if frame is None:
                     yield None
                     continue
-                with _processing("video", clip.size):
-                    small = steps.resize_frame(_as_planned(frame, clip.size), grid)
+                with _in_processor("video", clip.size):
+                    small = processing.resize_frame(_as_planned(frame, clip.size), grid)
                     # A copy, since a frame that is already the right size is the decoder's own.
                     resized.append(small.clone(memory_format=torch.contiguous_format))
                 del frame, small
@@ -177,12 +183,12 @@ class Planner:
                 # The last piece waits for the decoder's last checks.
                 if due > 0 and len(resized) == per_piece * group:
                     whole = replace(grid, t=per_piece)
-                    yield _take_piece("video", clip.size, steps, resized, len(resized), whole)
+                    yield _take_piece("video", clip.size, processing, resized, len(resized), whole)
         if due:
             raise MispredictedError(f"{stop - start - due} frames came, not {stop - start}")
         resized += resized[-1:] * (-len(resized) % group)
         rest = replace(grid, t=len(resized) // group)
-        yield _take_piece("video", clip.size, steps, resized, len(resized), rest)
+        yield _take_piece("video", clip.size, processing, resized, len(resized), rest)
 
     def _new_processing(self, modality: str, given: str) -> Processing:
         """The arguments that a call of the whole processor would end up with, found once."""
@@ -200,18 +206,18 @@ class Planner:
 def _take_piece(
     modality: str,
     size: Size,
-    steps: Processing,
+    processing: Processing,
     resized: list[torch.Tensor],
     count: int,
     grid: Grid,
 ) -> Piece:
     """Removes the first `count` of `resized`, so that the caller keeps nothing of the piece."""
-    with _processing(modality, size):
+    with _in_processor(modality, size):
         pixels = torch.stack(resized[:count])
         del resized[:count]
-        if pixels.shape[-2:] != steps.resized(grid):
+        if pixels.shape[-2:] != processing.resized(grid):
             raise MispredictedError(f"resizing gave {list(pixels.shape)} for the grid {grid}")
-        return Piece(grid, steps.for_tower(pixels))
+        return Piece(grid, processing.for_tower(pixels))
 
 
 def _as_planned(pixels: Array, size: Size) -> torch.Tensor:
@@ -221,7 +227,7 @@ def _as_planned(pixels: Array, size: Size) -> torch.Tensor:
 
 
 @contextmanager
-def _processing(modality: str, size: Size) -> Iterator[None]:
+def _in_processor(modality: str, size: Size) -> Iterator[None]:
     try:
         with one_core():
             yield

@@ -73,7 +73,7 @@ class Processing(ABC):
         return pixels.contiguous() if self._settings["resample"] == Resampling.NEAREST else pixels
 
 
-class Patches(Processing):
+class _Patches(Processing):
     """Qwen's: any resolution, as flat patches. A video's size depends on its length."""
 
     def image_grid(self, size: Size) -> tuple[Grid, dict[str, Any]]:
@@ -122,7 +122,7 @@ class Patches(Processing):
         return Grid(steps, height // self.patch_size, width // self.patch_size)
 
 
-class Tiles(Processing):
+class _Tiles(Processing):
     """SmolVLM's: squares of one size. A frame is one, and an image is several and an overview."""
 
     def image_grid(self, size: Size) -> tuple[Grid, dict[str, Any]]:
@@ -181,7 +181,7 @@ class Tiles(Processing):
         return Grid(tiles, side // self.patch_size, side // self.patch_size)
 
 
-PROCESSING: dict[str, type[Processing]] = {"patches": Patches, "tiles": Tiles}
+PROCESSING: dict[str, type[Processing]] = {"patches": _Patches, "tiles": _Tiles}
 
 
 def _no_pixels(*shape: int) -> torch.Tensor:

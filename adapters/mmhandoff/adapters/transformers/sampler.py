@@ -14,8 +14,9 @@ from transformers import (
 )
 
 from mmhandoff.adapters.interface import Step
+from mmhandoff.adapters.shared.sampling import require_finite
 from mmhandoff.adapters.transformers.grammar import Grammar
-from mmhandoff.core.errors import InternalError, InvalidRequestError
+from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling
 
 _HUGE = 1e30  # still finite in float32 when it is divided by the lowest temperature
@@ -48,9 +49,7 @@ class Sampler:
     def draw(self, logits: torch.Tensor, cached_tokens: int) -> Step:
         """From `[vocabulary]` logits. The log-probabilities are those before any option."""
         logits = logits.float().cpu()
-        if not logits.isfinite().all():
-            message = "the model's logits are NaN or infinite; is its dtype too narrow?"
-            raise InternalError("engine.not_finite", message)
+        require_finite(float(logits.abs().max()))  # one NaN makes the maximum NaN
         token = self._choose(self._mask(self._adjust(logits.clone())))
         self._counts[token] += 1
         is_end = token in self._end_ids

@@ -12,12 +12,12 @@ from mmhandoff.core.errors import InternalError
 _LANGUAGE_NAMES = ("language_model", "text_model")
 
 
-def language_home(model: Any) -> tuple[Any, str]:
+def find_language_model(model: Any) -> tuple[Any, str]:
     """The module that holds the language model beside the towers, and its name for it."""
-    for home in (getattr(model, "model", None), model):
+    for parent in (getattr(model, "model", None), model):
         for name in _LANGUAGE_NAMES:
-            if hasattr(home, name):
-                return home, name
+            if hasattr(parent, name):
+                return parent, name
     raise ValueError(f"{type(model).__name__} has no {' or '.join(_LANGUAGE_NAMES)}")
 
 

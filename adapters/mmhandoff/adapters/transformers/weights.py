@@ -13,8 +13,9 @@ from transformers.quantizers import AutoHfQuantizer
 
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
-from mmhandoff.adapters.models.quantisation import method_of, quantised_tensor
-from mmhandoff.adapters.transformers.stand_ins import Absent, Recorder, language_home
+from mmhandoff.adapters.models.weight_files import quantisation_method, quantised_tensor
+from mmhandoff.adapters.transformers.device import choose_device
+from mmhandoff.adapters.transformers.stand_ins import Absent, Recorder, find_language_model
 from mmhandoff.core.errors import InvalidRequestError
 
 _WEIGHT_SCALE = re.compile(r"scale_inv|weight_scale|pre_quant_scale")
@@ -24,7 +25,7 @@ def open_checkpoint(backend: Backend) -> Checkpoint:
     if backend.engine_args:
         message = f"the built-in engine takes no arguments, but has {sorted(backend.engine_args)}"
         raise InvalidRequestError("setting.invalid", message)
-    device = _device(backend.device)
+    device = choose_device(backend.device)
     dtype = "float32" if backend.dtype == "auto" and device.type == "cpu" else backend.dtype
     return Checkpoint(backend.name, backend.folder, dtype, backend.allowed_types)
 
@@ -37,11 +38,11 @@ def load_half(backend: Backend, checkpoint: Checkpoint, *, vision: bool) -> Any:
 
     def __init__(model: Any, config: Any) -> None:
         whole.__init__(model, config)
-        home, language = language_home(model)
-        towers = dict(home.named_children()).keys() - {language, "lm_head"}
-        gaps[:] = [(home, name) for name in ([language] if vision else towers)]
+        parent, language = find_language_model(model)
+        towers = dict(parent.named_children()).keys() - {language, "lm_head"}
+        gaps[:] = [(parent, name) for name in ([language] if vision else towers)]
         for _, name in gaps:
-            delattr(home, name)
+            delattr(parent, name)
         if vision:
             vars(model)["_modules"].pop("lm_head", None)
             model.all_tied_weights_keys = model._tied_weights_keys = {}
@@ -68,11 +69,11 @@ def load_half(backend: Backend, checkpoint: Checkpoint, *, vision: bool) -> Any:
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
         _require_scales_used(checkpoint, report["unexpected_keys"], vision)
-        model = model.to(_device(backend.device)).eval().requires_grad_(False)
+        model = model.to(choose_device(backend.device)).eval().requires_grad_(False)
     place = model.device, getattr(torch, checkpoint.identity.dtype)
-    for home, name in gaps:
+    for parent, name in gaps:
         setattr(
-            home, name, Recorder(config.get_text_config(), *place) if vision else Absent(*place)
+            parent, name, Recorder(config.get_text_config(), *place) if vision else Absent(*place)
         )
     return model
 
@@ -120,22 +121,10 @@ def _quantised_tower(checkpoint: Checkpoint, reason: str) -> InvalidRequestError
 
 
 def _cannot_run(checkpoint: Checkpoint, reason: str) -> InvalidRequestError:
-    method = method_of(checkpoint.folder) or "a method that it does not name"
+    method = quantisation_method(checkpoint.folder) or "a method that it does not name"
     return InvalidRequestError(
         "model.unloadable",
         f"{checkpoint.name!r} is quantised with {method}, which the built-in engine cannot run "
         f"here: {reason.rstrip('.')}. Use --engine vllm or --engine trtllm, or the unquantised "
         "release",
     )
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        message = f"device {name!r} cannot be used: {first_line(error)}"
-        raise InvalidRequestError("setting.invalid", message) from None
-    return device

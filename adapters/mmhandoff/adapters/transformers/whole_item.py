@@ -19,9 +19,8 @@ from mmhandoff.adapters.models import options, video
 from mmhandoff.adapters.models.checkpoint import Checkpoint, first_line
 from mmhandoff.adapters.models.pending import PendingRows
 from mmhandoff.adapters.models.template import placeholder_part
-from mmhandoff.adapters.transformers.device import watching
+from mmhandoff.adapters.transformers.device import one_core, watching
 from mmhandoff.adapters.transformers.stand_ins import language_inputs
-from mmhandoff.adapters.transformers.threads import one_core
 from mmhandoff.adapters.transformers.towers import write_rows
 from mmhandoff.core.errors import InternalError, InvalidRequestError, LimitExceededError
 from mmhandoff.core.handoff import Grid
