@@ -2,11 +2,11 @@
 
 A back end is a class, registered under the entry-point group `mmhandoff.encoders` or
 `mmhandoff.engines`, whose constructor takes a `Backend`. If it has a method `close`, that is
-called before the process exits. One that can never work again raises `UnavailableError` with the
-rule "engine.dead", and its service then exits.
+called before the process exits. A back end that can never work again raises `UnavailableError`
+with the rule "engine.dead", and its service then exits.
 
-An engine that cuts every prompt at multiples of one size, counted from the end of any prefix hit,
-may say so in `chunk_tokens`.
+An engine that prefills in chunks of one size, counted from the end of any prefix-cache hit, may
+give that size as its attribute `chunk_tokens`.
 """
 
 from __future__ import annotations
@@ -55,6 +55,8 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """The service's settings for the back end that it loads."""
+
     name: str  # what the operator called the model
     folder: Path
     device: str = "auto"
@@ -62,7 +64,7 @@ class Backend:
     limits: Limits
     chunk_tokens: int = 512
     prefix_cache_bytes: int = 0
-    engine_args: Options = field(default_factory=dict)  # those that are not used must be refused
+    engine_args: Options = field(default_factory=dict)  # a back end must refuse any it does not use
     allowed_types: tuple[str, ...] = ()  # model types to serve though they are not listed
 
 
@@ -80,6 +82,8 @@ class SampledVideo:
 
 @dataclass(frozen=True)
 class Media:
+    """One item as the caller sent it."""
+
     modality: str
     content: bytes | bytearray | SampledVideo  # a file, or frames that the caller sampled
 
@@ -92,12 +96,14 @@ class Expansion:
     text: str  # what the model's processor puts in place of the item's placeholder
     grid: Grid
     timestamps: tuple[float, ...] = ()
-    seconds_per_step: float | None = None
-    time_offsets: tuple[int, ...] = ()  # per group, where no single step describes their times
+    seconds_per_step: float | None = None  # between frame groups, if positions follow time
+    time_offsets: tuple[int, ...] = ()  # each group's time position, if the gaps are uneven
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a chat, with an `Expansion` in place of each item."""
+
     role: str
     content: str | tuple[str | Expansion, ...]  # as the caller wrote it: a string, or parts
     # "name", "tool_call_id", "tool_calls" and "reasoning_content", as chat templates take them.
@@ -132,11 +138,11 @@ class RowSource(Protocol):
     async def gather(self, window: Window) -> Array:
         """What `window.gather` gives, once those rows have arrived and been verified.
 
-        Rows before the first window are never fetched, so no later one may begin before it.
+        Rows before the first window are never fetched, so no later window may begin before it.
         """
 
     async def read(self, window: Window) -> list[Array]:
-        """Every item's whole tensor, once the rows of `window` are in it. The others may be unset.
+        """Every item's whole tensor, once the rows of `window` are in it. Other rows may be unset.
 
         The memory is lent, and may be read-only. Copy what is needed, and then call `verify`.
         """
@@ -150,12 +156,14 @@ class RowSource(Protocol):
 
 @dataclass(frozen=True)
 class Step:
+    """One generated token."""
+
     token_id: int
     logprob: float
     is_end: bool  # the token is one of the model's end-of-sequence tokens
-    cached_tokens: int
+    cached_tokens: int  # of the prompt, which the prefix cache supplied
     extensions: Mapping[str, bytes] = field(default_factory=dict)  # the last step's are sent
-    top_logprobs: tuple[tuple[int, float], ...] = ()  # of token ids, likeliest first
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # (token id, log-prob), likeliest first
 
 
 class Engine(Protocol):
@@ -174,7 +182,8 @@ class Engine(Protocol):
         """
 
 
-# The protocols above are released, so they cannot gain members. These optional ones are not public.
+# The protocols above are released, so they cannot gain members. Whatever else a back end can do is
+# an optional protocol below. Nothing below is public.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,18 +198,24 @@ class TemplateInputs:
 
 @runtime_checkable
 class RendersWholeChats(Protocol):
-    """An `Encoder` that honours `Turn.extras` and these inputs. Any other refuses such chats."""
+    """An `Encoder` that honours `Turn.extras` and `TemplateInputs`.
+
+    With any other encoder, the service refuses a chat that has them.
+    """
 
     def lay_out_chat(self, turns: Sequence[Turn], inputs: TemplateInputs) -> Handoff:
-        """As `lay_out`."""
+        """As `Encoder.lay_out`, with more inputs for the template."""
 
 
 @runtime_checkable
 class TakesPartOptions(Protocol):
-    """An `Encoder` that honours options on one part. Any other refuses such chats."""
+    """An `Encoder` that honours processor options on a single content part.
+
+    With any other encoder, the service refuses a chat that has them.
+    """
 
     def options_for_part(self, of_chat: Options, own: Options, modality: str) -> Options:
-        """`of_chat` is what `options_for` gave for that modality."""
+        """Merge the part's `own` options into `of_chat`, which came from `options_for`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,9 +229,9 @@ class FrameList:
 
 @dataclass(frozen=True)
 class Piece:
-    """Whole steps of an item's grid, which the tower can run alone."""
+    """A part of an item that the tower can run alone: an image, some tiles or some frame groups."""
 
-    grid: Grid  # `t` counts its own steps
+    grid: Grid  # the item's grid, with `t` counting only the steps in this piece
     pixels: Any  # in the back end's own form
 
 
@@ -225,19 +240,20 @@ class Plan:
     """An item as its headers describe it. It holds no pixels until `pieces` is run."""
 
     expansion: Expansion
-    # In order. None is a pause, at which other work gets a turn and cancelled work is closed.
+    # The pieces, in order. None is a pause, where other work gets a turn or this work is cancelled.
     # It raises `mmhandoff.media.MispredictedError` if the file contradicts `expansion`.
     pieces: Generator[Piece | None, None, None]
     num_pieces: int
     piece_bytes: int  # the memory of the largest piece
     decoder_bytes: int  # the most that `pieces` holds beside the pieces that it has given
-    # If parts of it can be made apart: just the pieces that `pieces` would give for these steps of
-    # the grid, which begin at a multiple of `steps_per_piece` and end at one, or with the item.
+    # For an item that several encoders can share: only the pieces for a range of the grid's steps.
+    # The range starts at a multiple of `steps_per_piece`, and stops at one or at the item's end.
     pieces_of: Callable[[range], Generator[Piece | None, None, None]] | None = None
     steps_per_piece: int = 1
 
 
-# None is a pause. A number is one too, and asks for that many bytes of pixels until the end.
+# Yields None to pause, or a number to pause and reserve that many bytes of the pixel budget until
+# planning ends.
 Planning = Generator[int | None, None, Plan]
 
 
@@ -248,13 +264,16 @@ class PlansItems(Protocol):
     `run_tower` has a thread of its own. Every other method may run on several at once.
     """
 
-    batch_patches: int  # how many keep its device busy
+    batch_patches: int  # how many patches a batch needs to keep the device busy
 
     def plan(self, media: Media | FrameList, options: Options, exact: bool) -> Planning:
-        """With `exact`, a plan of this item has proved wrong, so it may decode to make sure."""
+        """`exact` means that an earlier plan of this item proved wrong, so decode to make sure."""
 
     def run_tower(self, pieces: Sequence[Piece], into: Sequence[Array]) -> Sequence[Array]:
-        """Write each piece's rows to its array, and return those, or views that know their GPU."""
+        """Write each piece's rows to its array in `into`, and return the arrays.
+
+        Where the rows are also on a GPU, return `AlsoOnDevice` views of the arrays.
+        """
 
 
 @runtime_checkable
@@ -269,7 +288,7 @@ class WritesInPlace(Protocol):
     """An iterator from `Encoder.prepare` that can put all its rows in their slot itself."""
 
     def write_into(self, rows: Array) -> Array:
-        """In place of iterating. It returns `rows`, or a view that knows their GPU."""
+        """Called in place of iterating. It returns `rows`, or an `AlsoOnDevice` view of them."""
 
 
 @runtime_checkable

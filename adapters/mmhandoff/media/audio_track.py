@@ -75,7 +75,7 @@ class AudioTrack:
         return float(stream.duration * stream.time_base)
 
     def frames(self) -> Iterator[AudioFrame]:
-        """All of them, or an error: sound with a part missing would pass for other words."""
+        """Every frame, or an error, since sound with a part missing could pass for other words."""
         if self._format == "ogg":
             check_ogg_pages(self._file)
         decoder = self._stream.codec_context
@@ -98,7 +98,7 @@ class AudioTrack:
                 is_late = self._format == "flac" and 0 < reached < (frame.time or 0) - 1e-4
                 if has_failed or is_late:
                     raise damaged(f"after {decoded:.2f} s")
-                if self._codec == "mp3":  # where the rate changes, a frame has the one before
+                if self._codec == "mp3":  # after a change of rate, a frame still has the old one
                     frame.sample_rate = decoder.sample_rate
                 yield frame
                 decoded += (seconds := frame.samples / frame.sample_rate)
@@ -111,7 +111,7 @@ class AudioTrack:
             raise cut_off(f"nothing decodes after {decoded:.2f} s")
 
     def _packets(self) -> Iterator[AudioPacket | None]:
-        """The last is None, which drains the decoder."""
+        """Every packet, and then None, which drains the decoder."""
         try:
             for packet in self._container.demux(self._stream):
                 if self._is_stuffed(packet):
@@ -130,7 +130,7 @@ class AudioTrack:
         return is_lossy and self._format != "mp3" and packet.size > _MAX_LOSSY_PACKET_BYTES
 
     def _is_between_mp3s(self, packet: AudioPacket | None, decoded: float) -> bool:
-        """A recording of a stream starts within a frame, and joined files keep their tags."""
+        """Whether a bad packet is harmless: a stream's part frame at the start, or a file's tag."""
         is_tag = packet is not None and bytes(packet).startswith((b"ID3", b"TAG"))
         return self._format == "mp3" and (is_tag or not decoded)
 

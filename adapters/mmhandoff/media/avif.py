@@ -25,7 +25,7 @@ def crop_box(data: bytes | bytearray, width: int, height: int) -> tuple[int, int
 
 
 def _properties(file: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    """Those of the primary picture. Its alpha, tiles and thumbnail have their own."""
+    """The property boxes of the primary picture. Its alpha, tiles and thumbnail have their own."""
     meta = _child(file, b"meta")[_VERSION_BYTES:]
     primary = int.from_bytes(_child(meta, b"pitm")[_VERSION_BYTES:], "big")
     tables = _child(meta, b"iprp")

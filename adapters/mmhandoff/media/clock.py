@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # These containers are made for broadcast, so their clocks wrap around and may be set anew.
 _WRAPS = {"mpegts": 1 << 33, "mpeg": 1 << 33, "flv": 1 << 32}
-# Both are the ffmpeg command's.
+# The ffmpeg command uses the same two thresholds.
 _JITTER_SECONDS = Fraction(1, 10)
 _MAX_GAP_SECONDS = 10
 
@@ -27,12 +27,12 @@ class Clock:
         self._dts: int | None = None  # the last packet's
         self._step = 0  # from that to when the next is due
         self._end: int | None = None  # when the latest frame so far stops showing
-        self._is_open_ended = False  # no one has said how long that frame shows
+        self._is_open_ended = False  # the file has not said how long that frame shows
 
     def read(self, packet: VideoPacket) -> tuple[int, int, bool]:
-        """Its presentation and decoding times, and whether it begins another recording.
+        """A packet's presentation and decoding times, and whether it begins another recording.
 
-        Times run on within a recording. Those of two recordings have nothing in common.
+        Times run on within a recording. Times in two recordings cannot be compared.
         """
         pts, dts, length = packet.pts, packet.dts, packet.duration or 0
         is_join = False

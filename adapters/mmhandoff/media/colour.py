@@ -53,7 +53,7 @@ def _narrow_grey(image: Image.Image) -> Image.Image:
 
 
 def _print_to_screen(image: Image.Image) -> Image.Image:
-    """Ink amounts mean a colour only through a profile; the formula is for want of one."""
+    """CMYK to RGB through the image's ICC profile, or by Pillow's formula if there is none."""
     if profile := image.info.get("icc_profile"):
         try:
             inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))

@@ -60,7 +60,7 @@ class Display:
     ) -> NDArray[np.uint8]:
         """Return [H, W, 3] at `size`, contiguous.
 
-        `pixel_aspect` counts if the shape has changed.
+        `pixel_aspect` is the frame's own. It matters only if its shape is not the first frame's.
         """
         size = self._fitted(frame, pixel_aspect)
         pixels = scaler.reformat(frame, *size, format="rgb24", threads=1).to_ndarray()

@@ -14,14 +14,14 @@ from mmhandoff.media.display import Display
 from mmhandoff.media.footprint import decoder_bytes
 from mmhandoff.media.track import Track
 
-# A sound video gives a frame within this many packets. Without a pause among them, it never waits
-# its turn holding a decoder that no budget counts.
+# An undamaged video gives a frame within this many packets. They are decoded without a pause, so
+# that a video does not wait for its turn while it holds a decoder that no budget counts.
 _UNPAUSED_PACKETS = 4
 
 
 @dataclass(frozen=True)
 class FirstFrame:
-    packet: int | None  # the one that holds it; None if the decoder met a fault on the way
+    packet: int | None  # the number of its packet; None if the decoder met a fault on the way
     display: Display
     decoder_bytes: int
     claimed_rate: Fraction | None  # by the codec, as against the container
@@ -31,7 +31,7 @@ class FirstFrame:
 def first_frame(track: Track) -> Generator[None, None, FirstFrame]:
     """`track` is of the first file alone, whose decoder may hold the frame back to its end."""
     frames: list[VideoFrame] = []
-    is_sound = True
+    is_undamaged = True
     for number, packet in track.packets():
         if number >= _UNPAUSED_PACKETS:
             yield None
@@ -39,7 +39,7 @@ def first_frame(track: Track) -> Generator[None, None, FirstFrame]:
             if frames := track.decode(number, packet):
                 break
         except av.FFmpegError:
-            is_sound = False
+            is_undamaged = False
     frames = frames or track.drain()
     if not frames:
         raise InvalidRequestError("media.undecodable", "no frame of the video can be decoded")
@@ -47,7 +47,7 @@ def first_frame(track: Track) -> Generator[None, None, FirstFrame]:
     pixel_aspect = track.stream.sample_aspect_ratio or track.decoder.sample_aspect_ratio
     display = Display.of(first, pixel_aspect)
     return FirstFrame(
-        packet=first.pts if is_sound and not first.is_corrupt else None,
+        packet=first.pts if is_undamaged and not first.is_corrupt else None,
         display=display,
         decoder_bytes=decoder_bytes(track.decoder, first, display),
         claimed_rate=track.decoder.framerate,

@@ -9,7 +9,7 @@ from av.video.frame import VideoFrame
 
 from mmhandoff.media.display import Display, has_alpha
 
-# Each decoding thread holds frames of its own, which is too dear past this size.
+# Each decoding thread holds frames of its own, which takes too much memory past this size.
 _MAX_THREADED_PIXELS = 1 << 24
 _MAX_THREADS = 4
 # Below level 6, which each codec numbers in its own way, reference frames have at most this many

@@ -16,7 +16,7 @@ Files = Sequence[bytes | bytearray]
 
 
 def frame_size(files: Files, limits: Limits) -> Generator[None, None, tuple[int, int]]:
-    """The height and width that every header gives. It pauses after each."""
+    """The height and width that every header gives. It pauses after each file."""
     with _naming(0):
         first = image_size(files[0], limits)
     for number in range(1, len(files)):

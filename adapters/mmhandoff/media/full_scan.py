@@ -74,7 +74,7 @@ def _scan_recording(
         is_whole &= np.logical_or.accumulate(is_key & is_whole)
     depth = track.decoder.reorder_depth
     if packet_index.has_decoding_times and is_damaged[stop - 1] and depth:
-        # These may show after B-frames that were cut off, and nothing says how many.
+        # The last pictures may show after B-frames that were cut off, so their times are unknown.
         is_whole[-depth:] = False
     is_shown = packet_index.is_shown[order]
     is_frame = is_whole & is_shown

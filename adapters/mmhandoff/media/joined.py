@@ -11,7 +11,7 @@ import numpy as np
 
 from mmhandoff.core.errors import InvalidRequestError
 
-# FFmpeg stops at a second one of these, or takes it for a frame.
+# FFmpeg stops at a second file header of these kinds, or takes it for a frame.
 _FILE_HEADERS = (
     re.compile(rb"FLV\x01[\x00-\x07]\x00{3}\x09\x00{4}"),
     re.compile(rb"OggS\x00\x02\x00{8}"),
@@ -109,7 +109,7 @@ def require_one_codec(
 ) -> Iterator[None]:
     """FFmpeg reads every recording in the first one's codec, and may find no frame in another.
 
-    The tables are read at the start, just before each join, and at the end. It pauses after each.
+    The program maps are read at the start, just before each join and at the end, with pauses.
     """
     entry = re.compile(rb"(?s)(.)%b[\xf0-\xf3]" % re.escape((0xE000 | pid).to_bytes(2, "big")))
     codecs: set[bytes] = set()

@@ -13,9 +13,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 _END = b"\xff\xd9"
 _START_OF_SCAN = 0xDA
-# Any but a restart marker, which has no length and stands within a scan.
+# Any marker but a restart marker, which has no length and stands within a scan.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
-# It begins with ones where libjpeg would assume zeros, and has every restart marker.
+# Bytes to append to a file. They begin with ones, where libjpeg would assume zeros, and they hold
+# every restart marker.
 _NOISE = b"".join(
     b"\xfe" + bytes(range(1, 255, 7)) + bytes([0xFF, restart])
     for restart in [*range(0xD0, 0xD8)] * 2

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def ends_whole(
     files: Files, packet_index: PacketIndex, limits: Limits
 ) -> Generator[None, None, bool]:
-    """Whether every such frame is whole. A cut that a scan would miss is marked."""
+    """Whether each last frame is whole. A cut that a scan would miss is marked in `is_broken`."""
     pictures = yield from _last_pictures(files, packet_index, limits, b"")
     followed = pictures
     if packet_index.decoder_hides_a_cut:

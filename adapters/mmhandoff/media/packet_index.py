@@ -47,11 +47,11 @@ class PacketIndex:
     decoder_bytes: int
     is_regular: bool  # nothing in the headers speaks against a prediction
     is_seekable: bool
-    has_decoding_times: bool  # and no others, so the nth frame takes the nth stamp
-    decoder_hides_a_cut: bool
+    has_decoding_times: bool  # and no presentation times, so the nth frame takes the nth stamp
+    decoder_hides_a_cut: bool  # it reports no error for a packet that is cut short
 
     def recordings(self) -> list[tuple[int, int]]:
-        """The range of packets of each."""
+        """The start and stop of each recording's packets."""
         starts = np.flatnonzero(np.diff(self.recording, prepend=-1))
         return list(pairwise([*starts.tolist(), len(self.recording)]))
 

@@ -41,7 +41,7 @@ class VideoInfo:
     slots: Slots | None = field(default=None, compare=False, repr=False)  # if the rate varies
 
 
-# It gives the indices of frames, or picks them by time from the `slots`.
+# A sampler returns frame indices or, where the rate varies, the result of `slots.pick`.
 Sampler = Callable[[VideoInfo], Sequence[int] | Picks]
 
 

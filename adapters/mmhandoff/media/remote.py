@@ -32,7 +32,7 @@ class Validators:
 
 
 class Downloaded(NamedTuple):
-    body: bytes | None  # None: what was kept is still right
+    body: bytes | None  # None: the body that the caller kept is still current
     validators: Validators | None  # None: the body is not to be used again
 
 
@@ -102,7 +102,7 @@ async def _follow(
 async def _is_unchanged(
     session: aiohttp.ClientSession, response: aiohttp.ClientResponse, asking: Mapping[str, str]
 ) -> bool:
-    """Asked by date, a server says only that a file is no newer. It may have been rolled back."""
+    """A 304 to a date says only that the file is no newer. It may have been rolled back."""
     if (date := asking.get("If-Modified-Since")) is None:
         return True
     if "Last-Modified" not in response.headers:
@@ -112,7 +112,7 @@ async def _is_unchanged(
 
 
 def _validators(target: URL, response: aiohttp.ClientResponse) -> Validators | None:
-    """A `max-age` spares the question only if there is no way to ask, or the file is immutable."""
+    """`max-age` is trusted only if the file is immutable, or the server offers no revalidation."""
     given = response.headers
     control = dict(_DIRECTIVE.findall(",".join(given.getall("Cache-Control", ())).lower()))
     if "no-store" in control or "*" in given.get("Vary", ""):

@@ -22,13 +22,15 @@ _MAX_SLOTS = 1 << 20
 
 @dataclass(frozen=True)
 class Picks:
+    """Frames chosen from a video whose rate varies, and the time to give the model for each."""
+
     indices: tuple[int, ...]
     times: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Slots:
-    """A video whose rate varies, as it would play at a constant one."""
+    """A video whose rate varies, as it would play at a constant rate. A slot is one such frame."""
 
     count: int
     rate: float  # slots a second
@@ -36,7 +38,7 @@ class Slots:
     _first_slots: NDArray[np.int64]  # [frames]: the slot nearest to each of those times
 
     def pick(self, slots: Sequence[int]) -> Picks:
-        """The frame on show in each. One held over from an earlier slot takes this one's time."""
+        """The frame on show in each slot. A frame that is held over takes the later slot's time."""
         wanted = np.asarray(slots, np.int64)
         indices = np.searchsorted(self._first_slots, wanted, side="right") - 1
         is_held = self._first_slots[indices] < wanted

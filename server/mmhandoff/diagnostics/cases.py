@@ -1,4 +1,8 @@
-"""The cases of `mmhandoff check`, on one question. They ask only what any caller may."""
+"""The cases that `mmhandoff check` runs on one question, using only calls that any caller has.
+
+Filler text moves a chosen token to a chunk cut, and a primer decides where a prefix-cache hit ends.
+Each answer is then compared with the reference's.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ _ANSWER_TOKENS = 8  # all but the first are placed by the delta
 _TAIL_TOKENS = 9  # too few for most engines to run without padding
 _SHIFTS = 4
 _ROUNDING = 1e-4  # in float32; a smaller gap says nothing of its cause
-# What a service that has a fault says to a right request. Other errors end the check.
+# What a faulty service says to a valid request. Other errors end the check.
 _SYMPTOMS = (InternalError, InvalidHandoffError, CorruptDataError, UnavailableError)
 _UNDECLARED = (
     "the model attends both ways within a run of media, but its handoffs do not say so and prefill "
@@ -64,6 +68,7 @@ class Outcome:
         self.notes.append(why)
 
     def miss(self, why: str) -> None:
+        """The case did not test what it is meant to. An earlier failure stands."""
         self.result = FAILED if self.result == FAILED else NOT_EXERCISED
         self.notes.append(why)
 
@@ -73,6 +78,8 @@ _Case = tuple[str, Callable[[Outcome], object]]
 
 @dataclass(frozen=True)
 class _Asked:
+    """The question as it was encoded, after some filler."""
+
     filler: Filler
     handoff: Handoff
     stop: int | None = None  # of a prompt that was ended early, counted back from its real end
@@ -138,13 +145,13 @@ class Cases:
         return outcome
 
     def _whole(self, outcome: Outcome) -> None:
-        asked = self._encode(NO_FILLER)  # first, since the encoder has the better word on bad media
+        asked = self._encode(NO_FILLER)  # first, since the encoder explains bad media better
         self._question = self.reference.ask(self._content, self.body["mm_processor_kwargs"])
         answer = self._judge(outcome, asked)
         gap = self._gap(asked, answer)
         if gap < _ROUNDING or (self.is_listed and outcome.result == PASSED):
             return
-        # By which answer is nearer, since the tolerance of a half float could hide this fault.
+        # A half float's tolerance could hide wrongly causal attention, so see which is nearer.
         causal = self._question.scores_if_causal(NO_FILLER, answer.token_ids, slice(None))
         if causal and _gap(causal, answer) < gap / 2:
             outcome.fail(_IGNORED if asked.uncuttable else _UNDECLARED)
@@ -245,7 +252,7 @@ class Cases:
     def _hit_in_run(
         self, outcome: Outcome, asked: _Asked, primer_of: Callable[[Handoff], Handoff], number: int
     ) -> None:
-        """The primer agrees into the run of this number. If that is uncuttable, the hit may not."""
+        """The primer matches into run `number`. A hit may end there unless it is uncuttable."""
         runs = [run for item in asked.handoff.items for run in item.runs]
         if (run := runs[number]) not in asked.uncuttable:
             self._hit(outcome, asked, primer_of, lambda end: bool(_around(end, runs)))
@@ -311,7 +318,7 @@ class Cases:
         return _gap(self._question.scores(asked.filler, answer.token_ids, asked.stop), answer)
 
     def _encode(self, filler: Filler) -> _Asked:
-        """The run has one salt here, so the tower runs once, and never for an earlier run."""
+        """All cases share one new salt, so the tower runs once, and no earlier rows are reused."""
         if filler not in self._encoded:
             own = {"messages": filler.messages(self._content), "cache_salt": self._salt}
             encoded = self.client.encode(self.body | own, timeout=self.timeout)
@@ -331,6 +338,7 @@ class Cases:
 
 
 def _gap(scores: Scores, answer: Answer) -> float:
+    """The largest difference in log-prob between the reference and the answer."""
     chosen, best = scores
     # If a greedy answer passed over a better token, one of the two is out by half its lead.
     return float(np.maximum(np.abs(chosen - answer.logprobs), (best - chosen) / 2).max())

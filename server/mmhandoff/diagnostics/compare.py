@@ -71,7 +71,7 @@ def difference(a: Prompt, b: Prompt, tolerance: float, vocabulary: Vocabulary | 
 
 
 def compare(a: Prompt, b: Prompt, tolerance: float = 0.0) -> dict[str, Finding]:
-    """Causes come before their consequences. `tolerance` is for the elements of rows."""
+    """A finding for each aspect, with causes before consequences. `tolerance` is for row values."""
     a, b = a.like(b), b.like(a)
     return {
         "tokens": _tokens(a, b),
@@ -107,7 +107,7 @@ def _absent(a: object, b: object, what: str) -> Finding:
 
 
 def _first_unequal(a: Any, b: Any) -> int:
-    """For sequences that differ. Where one is the start of the other, it is the shorter's end."""
+    """The first index at which two sequences differ, which may be the end of the shorter."""
     pairs = enumerate(zip(a, b, strict=False))
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
 
@@ -321,7 +321,7 @@ def _rows(a: Prompt, b: Prompt, tolerance: float) -> Finding:
 
 
 def _gaps(ours: Array, theirs: Array) -> Array:
-    """A NaN is infinitely far from anything but another."""
+    """Absolute differences. A NaN is infinitely far from anything but another NaN."""
     with np.errstate(all="ignore"):
         x, y = ours.astype(np.float64), theirs.astype(np.float64)
         gaps = np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf)

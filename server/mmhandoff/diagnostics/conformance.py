@@ -38,7 +38,7 @@ _MAX_CHUNK_TOKENS = 1 << 14  # of a prompt that is sent to put a chunk's end ins
 
 
 def run_on_service(client: Client, timeout: float) -> list[Outcome]:
-    """One outcome for each name. It raises if the service cannot be put to the test at all."""
+    """One outcome for each case name. It raises if the service cannot be tested at all."""
     service = _Service(client, timeout)
     by_name: dict[str, list[Case]] = {}
     for case in load_cases(with_features=True):
@@ -122,7 +122,7 @@ class _Service:
             raise Failed(f"it is valid, but the service said {error}") from None
 
     def _require_refusal(self, case: Case, handoff: Handoff) -> None:
-        # A dry run that is strict says nothing of the call that does the work.
+        # A strict Check does not prove that Generate is strict.
         require_refusal(case, "Check", lambda: self._check(handoff))
         require_refusal(case, "Generate", lambda: self._first_logprob(handoff))
 
@@ -141,7 +141,7 @@ class _Service:
         return _salted(handoff)
 
     def _cross_a_chunk(self, case: Case, handoff: Handoff) -> None:
-        """Text in front puts the end of the first chunk inside a run. After a hit, none is."""
+        """Add text in front, so that the first chunk ends inside a run unless there is a hit."""
         chunk_tokens, run = self._declared.get("chunk_tokens", 0), handoff.items[0].runs[0]
         if not 0 < chunk_tokens <= _MAX_CHUNK_TOKENS:
             return

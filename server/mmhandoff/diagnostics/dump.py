@@ -14,7 +14,7 @@ T = TypeVar("T")
 Integers = NDArray[np.int64]
 
 IDS = ("prompt_token_ids", "prompt_ids", "input_ids", "input_token_ids", "origin_input_ids")
-# An engine also gives these names to what it generated, so they come second.
+# Engines also use these names for generated tokens, so they count only if no name above is there.
 LOOSE_IDS = ("token_ids", "tokens", "ids")
 POSITIONS = ("positions", "position_ids", "mrope_positions", "mrope_position_ids")
 DELTA = (

@@ -47,7 +47,7 @@ def read_handoff(path: Path) -> Handoff:
 
 
 def read_stored(path: Path) -> tuple[str, object]:
-    """The file's form, by content, and a handoff, which is not checked, or else one JSON value."""
+    """The file's form, judged by content, and what it holds: an unchecked handoff, or JSON."""
     data = read_bytes(path)
     if _SAFETENSORS.match(data):
         return "saved file", parse_saved(data, name_of(path))
@@ -122,7 +122,7 @@ def json_text(data: bytes) -> str:
 
 
 def json_values(data: bytes) -> list[Any]:
-    """One after another, as in JSON Lines."""
+    """Every value in the file. They may follow one another, as in JSON Lines."""
     text = json_text(data)
     decoder, values, index = json.JSONDecoder(object_pairs_hook=_without_repeats), [], 0
     while (gap := _GAP.match(text, index)) and gap.end() < len(text):

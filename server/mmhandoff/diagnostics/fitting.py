@@ -1,7 +1,7 @@
-"""Rewrites a case for a service's model and limits, to be right or wrong in just the same way.
+"""Rewrites a conformance case for a service's model and limits, so that it breaks the same rules.
 
-The case must suit the model. Whatever agrees with the case's own model is made to agree with the
-other, and whatever differs still does.
+`old` is the model that the case was written for, and `new` is the service's. Whatever agrees with
+`old` is made to agree with `new`, and whatever differs still does. `suits` says if that can work.
 """
 
 from __future__ import annotations
@@ -123,6 +123,7 @@ def _moved(item: Item, index: Callable[[int], int]) -> Item:
 
 
 def _adopt(declared: F, old: F, new: F) -> F:
+    """`declared`, with the value of `new` in each field where it has the value of `old`."""
     names = (each.name for each in fields(declared) if each.name != "_unknown")
     agreeing = (name for name in names if getattr(declared, name) == getattr(old, name))
     return replace(declared, **{name: getattr(new, name) for name in agreeing})

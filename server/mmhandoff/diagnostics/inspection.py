@@ -1,4 +1,4 @@
-"""What a handoff holds, and what is wrong with it. Nothing here gives a secret."""
+"""What a handoff holds, and what is wrong with it. Nothing here reveals a secret."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ ROLE_NAMES = ("text", "timestamp", "label", "marker", "image pad", "video pad", 
 
 
 def judge(prompt: Prompt) -> tuple[list[Violation], dict[str, str]]:
+    """The broken rules, and the rules that could not be checked, each with the reason."""
     if prompt.handoff:
         return every_violation(prompt.handoff)
     return list(_faults_of_dump(prompt)), {}
@@ -58,7 +59,7 @@ def _unlabelled_runs(prompt: Prompt) -> list[Span]:
 
 
 def wrong_tokens(prompt: Prompt, faults: list[Violation]) -> Array:
-    """Those with a wrong position, on which runs and pads disagree, or that lack a label."""
+    """A flag per token: its position is wrong, runs and pads disagree, or its label is missing."""
     handoff, length = prompt.handoff, len(prompt.ids)
     if prompt.roles is None:
         return np.zeros(length, np.bool_)
@@ -71,6 +72,7 @@ def wrong_tokens(prompt: Prompt, faults: list[Violation]) -> Array:
 
 
 def record(prompt: Prompt, faults: list[Violation], unjudged: dict[str, str]) -> dict[str, Any]:
+    """What `inspect --json` prints."""
     facts = {
         "file": prompt.name,
         "form": prompt.form,

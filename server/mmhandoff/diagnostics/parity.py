@@ -1,4 +1,4 @@
-"""The services against the model in one process: a verdict, and what it proves."""
+"""Runs `mmhandoff check`: compares the services with the model in one process, for a verdict."""
 
 from __future__ import annotations
 

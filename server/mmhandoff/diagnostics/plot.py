@@ -1,4 +1,4 @@
-"""The picture: a prompt's runs and its position axes, whole and, if it is long, close up."""
+"""Draws a prompt's runs and position axes for `inspect --plot`, with a close-up if it is long."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def picture(prompt: Prompt, is_wrong: Array, faults: Sequence[Violation]) -> Fig
 
 
 def _close_up(roles: Array, positions: Array, is_wrong: Array, length: int) -> range:
-    """Around the first wrong token, or where a run gives way to the next, with a row of each."""
+    """The tokens around the first wrong one, or else where the first run starts or ends."""
     runs = [span for role, span in stretches(roles) if role >= Role.IMAGE]
     start = stop = runs[0].offset if runs else 0
     if is_wrong.any():

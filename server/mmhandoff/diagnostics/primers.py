@@ -1,7 +1,7 @@
-"""Valid handoffs that begin as another does, and part from it at a chosen token.
+"""Primers: valid handoffs that match a real handoff up to a chosen token, and then differ.
 
-A caller cannot tell a prefix cache where to stop. But after a primer has been answered, that is
-where the hit for the real handoff ends. A primer's own answer means nothing.
+A caller cannot tell a prefix cache where to stop. But once a primer has been answered, the hit for
+the real handoff ends at that token. A primer's own answer means nothing.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def with_another_token(handoff: Handoff, index: int) -> Handoff:
 
 
 def before_the_last_frame(handoff: Handoff, number: int) -> Handoff:
-    """It parts at the label between the last two frame groups of item `number`, or adds one."""
+    """Differs at the label between item `number`'s last two frame groups, or adds a token there."""
     item = handoff.items[number]
     label = item.groups[-2 if handoff.model.format.frame_label == "after" else -1].timestamp_tokens
     if label and label.length:
@@ -44,7 +44,7 @@ def before_the_last_frame(handoff: Handoff, number: int) -> Handoff:
 
 
 def can_part_inside_a_run(handoff: Handoff) -> bool:
-    """Not where the first item must be one run, and its rows have only one set of positions."""
+    """False if the first item must be one run, and its rows can have only one set of positions."""
     item = handoff.items[0]
     is_framed = item.groups and shapes.label_side(handoff.model.format)
     return bool(is_framed or handoff.mrope or item.modality == "image")
@@ -96,7 +96,7 @@ def _in_shorter_frames(handoff: Handoff, item: Item, frame: shapes.Frame) -> Han
 
 
 def _label(run: Span, num_before: int, num_after: int, prompt_format: PromptFormat) -> Span:
-    """Those of the tokens around a run that are not its markers."""
+    """The label among the tokens before and after a run: those that are not markers."""
     if prompt_format.frame_label == "after":
         markers = len(prompt_format.group_end_ids)
         return Span(run.stop + markers, num_after - markers)
@@ -120,4 +120,5 @@ def with_other_rows(handoff: Handoff) -> Handoff:
 
 
 def _made(like: Handoff, ids: list[int], *items: Item) -> Handoff:
+    """`like` with other items and ids. Its last token stays, so that the prompt ends in text."""
     return with_implied_positions(replace(like, token_ids=(*ids, like.token_ids[-1]), items=items))

@@ -16,6 +16,8 @@ from mmhandoff.diagnostics.files import malformed, name_of, read_stored
 
 
 class Role(IntEnum):
+    """What a token is. Pads come last, so `role >= Role.IMAGE` means a pad."""
+
     TEXT = 0  # or not known
     TIMESTAMP = 1
     LABEL = 2  # of a frame group, where the format does not promise that it is a time
@@ -44,7 +46,7 @@ class Prompt:
 
     @property
     def runs(self) -> list[Span] | None:
-        """Those that a handoff declares. A dump's are read off its pads."""
+        """The runs that a handoff declares, or that a dump's pads make."""
         if self.handoff:
             return [run for item in self.handoff.items for run in item.runs]
         if self.roles is None:
@@ -52,7 +54,7 @@ class Prompt:
         return [span for role, span in stretches(self.roles) if role >= Role.IMAGE]
 
     def like(self, other: Prompt) -> Prompt:
-        """With roles, if it has none: a pad or a marker of `other` is one here too."""
+        """This prompt with roles, if it has none, by the ids of `other`'s pads and markers."""
         if self.roles is not None or other.roles is None:
             return self
         roles = np.zeros_like(self.ids)

@@ -71,7 +71,7 @@ class Question:
             part if part["type"] == "text" else placeholder_part(part["type"]) for part in content
         ]
         self._media = self._read(content, sampling)
-        self._inputs = lru_cache(1)(self._process)  # they hold every pixel
+        self._inputs = lru_cache(1)(self._process)  # only one, since inputs hold every pixel
         self._scores: dict[object, Scores] = {}
         self._has_mrope = hasattr(self._model.base_model, "get_rope_index")
 
@@ -102,9 +102,9 @@ class Question:
     def scores_if_causal(
         self, filler: Filler, answer: tuple[int, ...], tokens: slice
     ) -> Scores | None:
-        """Were these tokens not marked as media, which is how a model is told to look ahead.
+        """The scores if `tokens` attended only backwards, found by not marking them as media.
 
-        None where the model has no such marks, or needs them for something else.
+        None if the model has no such marks, or needs them for something else.
         """
         inputs = self._inputs(filler)
         unmarked = {name: inputs[name].clone() for name in _TOKEN_TYPES if name in inputs}

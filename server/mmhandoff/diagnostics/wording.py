@@ -1,4 +1,4 @@
-"""Counts, errors and strangers' strings, as text for a person."""
+"""Counts, errors and untrusted strings, as text for a person."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""numpy to torch and back, without a copy. Neither library can do it for bfloat16."""
+"""Rows from numpy to torch and back, without a copy. Neither library does that for bfloat16."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def to_numpy(rows: torch.Tensor) -> Array:
 
 
 def also_on_device(array: Array, rows: torch.Tensor) -> Array:
-    """`array`, or if `rows` are on a GPU, a view that knows of them. They are the same bytes."""
+    """`array` is the host's copy of `rows`. If they are on a GPU, add their address to it."""
     if not rows.is_cuda:
         return array
     both, rows = array.view(AlsoOnDevice), rows.contiguous()

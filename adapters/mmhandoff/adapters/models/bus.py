@@ -1,7 +1,7 @@
 """Copies rows between the host and a GPU, through two pinned buffers.
 
-One buffer crosses the bus while the host fills or empties the other. Slots are not pinned
-themselves, since their pages are given back to the system as items come and go.
+One buffer crosses the bus while the host fills or empties the other. The store's own memory is
+not pinned, since its pages are given back to the system as items come and go.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _Piece = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a target, its buffer
 
 @torch.inference_mode()
 def copy_rows(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Of one shape and dtype, on any devices. The host's memory is not in use once this returns."""
+    """The two have one shape and dtype. The host's memory may be reused as soon as this returns."""
     if target.is_cuda == source.is_cuda:
         target.copy_(source)
         return

@@ -31,7 +31,7 @@ class Checkpoint:
     ) -> None:
         """The dtype "auto" is the one that the checkpoint was saved in."""
         self.name, self.folder = name, folder
-        # Its advice is about calls that the operator does not make.
+        # Its warnings are about calls that the operator does not make.
         transformers.logging.set_verbosity_error()
         with self.load_errors():
             model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
@@ -46,7 +46,7 @@ class Checkpoint:
 
     @property
     def has_grids(self) -> bool:
-        """Whether its rows are described as the cells of a grid."""
+        """Whether a handoff describes an item's rows as the cells of a grid, or by their count."""
         return bool(self.family.tower) or self._position_scheme == "mrope"
 
     def load_processor(self) -> Any:
@@ -114,13 +114,14 @@ class Checkpoint:
 
     def _vision_normal_form(self, digest: str) -> str:
         names = self.family.vision_weights
-        if quantised_tensor(self.folder, names, vision=True):  # its values are not its weights
+        # A quantised tower's stored values cannot be compared with the original's weights.
+        if quantised_tensor(self.folder, names, vision=True):
             return ""
         normal = normal_form.of_tower(self.folder, names, self.config, not self.family.tower)
         return f"{digest}:{normal}"
 
     def _processor_normal_form(self, digest: str) -> str:
-        if not self.family.tower:  # it is not known which of its settings count
+        if not self.family.tower:  # we do not know which settings of its processor shape rows
             return ""
         try:
             processor = self._processor

@@ -17,7 +17,7 @@ from mmhandoff.core.errors import InvalidRequestError
 _ENTRY_POINTS = "mmhandoff.families"
 MODALITIES = ("image", "video", "audio")
 
-# Every tensor but the language model's, under the names that checkpoints have given that.
+# Matches every tensor but the language model's, which checkpoints store under several prefixes.
 _NOT_LANGUAGE = (
     r"(?!(?:.*\.)?(?:language_model|lm_head|mtp)\.|(?:model\.)?text_model\."
     r"|(?:model\.)*(?:llm|layers|embed_tokens|tok_embeddings|norm|output|lerope)\.)"
@@ -27,17 +27,19 @@ _NOT_LANGUAGE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Traits(Family):
-    """A family, with what only this project's own may say."""
+    """A `Family` with more fields, which are not public and which only built-in families set."""
 
-    # A design in transformers/towers.py, whose items are planned and batched. None: prepared whole.
+    # The tower's design, from transformers/towers.py, if items are planned and batched in pieces.
+    # None: each item is prepared whole.
     tower: Literal["patches", "tiles"] | None = None
     # Matches the names of the tower's tensors in a checkpoint. Group 1 is the name less its prefix.
     vision_weights: str = _NOT_LANGUAGE
-    merge_size_path: str = "vision_config.spatial_merge_size"  # from the config, if rows are cells
-    position_scheme: str | None = None  # None: the model's class tells
-    interleaves_mrope: bool = False  # in transformers, whatever the config says
-    ignores_deepstack: bool = False  # that its config has
-    spell_time: Callable[[float], str] | None = None  # a frame group's label, if 0.1.0 can read it
+    merge_size_path: str = "vision_config.spatial_merge_size"  # where the config has it
+    position_scheme: str | None = None  # None: "mrope" if the model has `get_rope_index`
+    interleaves_mrope: bool = False  # transformers does so, whatever the config says
+    ignores_deepstack: bool = False  # the config lists deepstack levels that the model never uses
+    # A frame group's label, from its time. It is set only for formats that release 0.1.0 can read.
+    spell_time: Callable[[float], str] | None = None
     marker_pattern: str = ""  # matches each token that frames an image, a tile or a frame group
     # The prompt or the positions depend on the length of the source video.
     needs_duration: bool = False
@@ -144,7 +146,7 @@ FAMILIES: dict[str, Family] = {
     "kimi_k25": _KIMI,
     "llava_onevision": Traits(modalities=_IMAGE_AND_VIDEO, tiles_lone_images_only=True),
     "qwen2_audio": Family(modalities=("audio",)),
-    # Those whose items are planned.
+    # The items of these types are planned and batched.
     "cosmos3_omni": replace(
         _QWEN3,
         vision_weights=r"(?:model\.visual\.)?"
@@ -163,7 +165,7 @@ def served_types() -> list[str]:
 
 
 def family_of(model_type: object, allowed: Collection[str] = ()) -> Traits:
-    """An installed package's word comes first. A type that is only `allowed` has the defaults."""
+    """A registered family overrides a built-in one. A type that is only `allowed` gets defaults."""
     name = str(model_type)
     if family := _registered(name) or FAMILIES.get(name):
         return family if isinstance(family, Traits) else Traits(**vars(family))

@@ -35,7 +35,8 @@ LANGUAGE_KEYS = frozenset(
 def vision_digest(folder: Path, weight_names: str, whole_config: bool = False) -> str:
     """`weight_names` matches the towers' tensors, and its group 1 is the name less any prefix.
 
-    `whole_config` is for a model of which it is not known which settings shape its rows.
+    `whole_config` digests every setting but the language model's. It is for a family where we do
+    not know which settings shape the rows.
     """
     tensors = {}
     for tensor in stored_tensors(folder):

@@ -28,6 +28,7 @@ _MAX_LABEL_TOKENS = 64
 def describe(
     checkpoint: Checkpoint, model: Any, prompt: Prompt, expansions: Sequence[Expansion]
 ) -> Handoff:
+    """The unpruned handoff, without keys or rows. `model` is asked only for its positions."""
     identity, ids = checkpoint.identity, prompt.token_ids
     mrope = None
     if identity.position_scheme == "mrope":
@@ -35,7 +36,7 @@ def describe(
     items = items_of(checkpoint, prompt, expansions)
     handoff = Handoff(model=identity, token_ids=tuple(ids.tolist()), items=items, mrope=mrope)
     handoff = shapes.with_features(handoff)
-    # The model's own code knows only even steps.
+    # The model's own code can place only evenly spaced frames.
     return with_implied_positions(handoff) if any(e.time_offsets for e in expansions) else handoff
 
 
@@ -106,13 +107,13 @@ def _groups(
 
 
 def _time_offsets(checkpoint: Checkpoint, expansion: Expansion) -> Sequence[int]:
-    """From the video's times and never from the model's positions, which they are to check."""
+    """Each group's time position, from its time. The model's positions are checked by these."""
     steps = range(len(expansion.timestamps))
     if checkpoint.family.frames or checkpoint.identity.position_scheme == "plain":
         return [0] * len(steps)
     if expansion.seconds_per_step is None:
         return expansion.time_offsets or steps
-    # In float32, as the model works, since that decides which side of a whole number each falls.
+    # In float32, as the model works, since rounding decides which whole number each is cut down to.
     rate = np.float32(checkpoint.config.vision_config.tokens_per_second)
     interval = rate * np.float32(expansion.seconds_per_step)
     return [int(np.float32(step) * interval) for step in steps]

@@ -2,8 +2,8 @@
 
 A quantised release has its original's tower and processor, but the tool that made it saved them
 again: with defaults spelt out or left out, in other files, and perhaps cast to float16. So these
-digests are of the settings that transformers ends up with. Only those that it reads and that are
-not its defaults count, since the two services may have different versions of it.
+digests are of the settings that transformers ends up with. A setting counts only if transformers
+reads it and it is not the default, since the two services may have different versions.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from mmhandoff.adapters.models.weight_files import stored_tensors
 
 def of_tower(folder: Path, weight_names: str, config: Any, whole_config: bool) -> str:
     """`weight_names` and `whole_config` are as for `identity.vision_digest`."""
-    # The casts start an OpenMP team, which lasts as long as their thread. With more such threads
-    # than cores, even idle ones, OpenMP puts the model's to sleep between every two ops.
+    # The casts start an OpenMP team, which lasts as long as the thread that calls them. With more
+    # team threads than cores, even idle ones, OpenMP puts the model's threads to sleep between ops.
     with ThreadPoolExecutor(1) as short_lived:
         tensors = short_lived.submit(_tensors, folder, weight_names).result()
     if whole_config:

@@ -1,6 +1,7 @@
-"""`mm_processor_kwargs`, and the options on one part.
+"""Processor options: a chat's `mm_processor_kwargs`, and the options on one content part.
 
-A processor ignores what it does not know, so each is validated here.
+A processor silently ignores an option that it does not know, so each option is checked here.
+A `resizer` is the model's image processor or its video processor.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ _Kind = tuple[Callable[[Any], bool], str]
 _COUNT: _Kind = (_is_count, "a positive integer")
 _FLAG: _Kind = (lambda value: isinstance(value, bool), "true or false")
 
-# The others would change the model's input format, or where the work runs.
+# Any other option would change the model's input format, or where the work runs.
 _OFFERED: dict[str, _Kind] = {
     "fps": (lambda value: type(value) in (int, float) and 0 < value < 1e6, "a positive number"),
     "num_frames": _COUNT,
@@ -62,6 +63,7 @@ AMONG_OTHERS = "among_others"
 
 
 def split(processor: Any, options: Options, modalities: Collection[str]) -> dict[str, Options]:
+    """A chat's options by modality. `modalities` has an entry for each of its items."""
     resizers = _resizers(processor)
     takes = {modality: _taken_by(resizer) for modality, resizer in resizers.items()}
     common = _validated(
@@ -76,8 +78,8 @@ def split(processor: Any, options: Options, modalities: Collection[str]) -> dict
         if modality not in resizers:
             chosen[modality] = _validated(scoped, ())
             continue
-        # Qwen3's video processor lacks the two names of its size, but vLLM takes them. Beside an
-        # image they are for that alone, as in transformers.
+        # Qwen3's video processor takes no `min_pixels` or `max_pixels`, but vLLM accepts them. In a
+        # chat that also has an image, they apply only to images, as in transformers.
         widened = takes[modality] | area_bounds(resizers[modality])
         shared = takes[modality] if "image" in modalities else widened
         merged = {name: value for name, value in common.items() if name in shared}
@@ -87,7 +89,10 @@ def split(processor: Any, options: Options, modalities: Collection[str]) -> dict
 
 
 def require_no_growth(processor: Any, given: Options, modality: str) -> None:
-    """For an item that is prepared whole, whose size is known only once the memory is spent."""
+    """Refuse options that could enlarge an item past the model's own size.
+
+    An item that is prepared whole has no plan, so its size is known only once the memory is spent.
+    """
     if given.get("do_resize") is False:
         raise _invalid("do_resize", "cannot be turned off for this model")
     resizer = _resizers(processor).get(modality)
@@ -98,7 +103,7 @@ def require_no_growth(processor: Any, given: Options, modality: str) -> None:
 
 
 def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> Options:
-    """`own` means what it does to Qwen's tools, and overrides `of_chat`, which `split` gave."""
+    """A part's `own` options, as Qwen's tools read them, over `of_chat`, which `split` gave."""
     if (resizer := _resizers(processor).get(modality)) is None:
         return _validated(own, ())
     known = area_bounds(resizer)
@@ -122,7 +127,7 @@ def for_part(processor: Any, of_chat: Options, own: Options, modality: str) -> O
 
 
 def for_frames(resizer: Any, options: Options, num_frames: int) -> Options:
-    """Makes a size of a video part's bounds, which are on the pixels of each frame."""
+    """Turn a video part's bounds, which are on the pixels of each frame, into a `size`."""
     rest = {name: value for name, value in options.items() if name not in _FRAME_BOUNDS}
     if len(rest) == len(options):
         return options
@@ -193,7 +198,7 @@ def _validated(options: Options, known: Collection[str]) -> dict[str, Any]:
 
 
 def _with_whole_size(options: dict[str, Any], default: dict[str, int]) -> Options:
-    """A side that is not given keeps the processor's default, which on its own would drop it."""
+    """Fill in a side of `size` that is not given. The processor would drop its default for it."""
     size = dict(options.get("size", {}))
     size |= {side: options.pop(name) for name, side in _SIZE_SIDES.items() if name in options}
     if unknown := size.keys() - default.keys():

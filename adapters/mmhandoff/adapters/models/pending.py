@@ -11,12 +11,12 @@ from mmhandoff.core.tensor import ROW_DTYPES, Array
 
 
 class PendingRows(Iterator[Array]):
-    """One block. The service has it written to its slot, and other callers may iterate."""
+    """The service calls `write_into` with the item's memory. Iterating gives all rows at once."""
 
     def __init__(
         self, run: Callable[[Array], Array], num_rows: int, model: ModelIdentity, held_bytes: int
     ) -> None:
-        self._runs, self.held_bytes = [run], held_bytes  # once it is popped, the pixels are freed
+        self._runs, self.held_bytes = [run], held_bytes  # popping `run` frees the pixels
         self._shape, self._dtype = (num_rows, model.row_width), ROW_DTYPES[model.dtype]
 
     def write_into(self, rows: Array) -> Array:

@@ -13,7 +13,7 @@ from mmhandoff.core.tensor import Array
 
 
 def extent(item: Item, prompt_format: PromptFormat) -> Span:
-    """Its pads and what lies between them. Labels and markers count, where a video has them."""
+    """An item's pads and what lies between them. A video's outer labels and markers count too."""
     start, stop = item.runs[0].offset, item.runs[-1].stop
     ends = [shapes.frame_of(group, prompt_format) for group in item.groups[:1] + item.groups[-1:]]
     if ends and ends[0] and ends[1]:
@@ -29,17 +29,17 @@ def positions_through_next(checked: CheckedHandoff) -> Array:
 
 
 def item_hashes(checked: CheckedHandoff) -> list[bytes]:
-    """One for each item. It stands for the item's rows, and for all that it does to positions.
+    """A hash for each item, which covers its rows and its effect on positions.
 
-    Engines key KV blocks by token ids and these alone, and the same ids and rows can have other
+    Engines key KV blocks by token ids and hashes alone. The same ids and rows can have other
     positions: a grid with its sides swapped, another retention mask, or another time step. The
-    content keys of leased items must be confirmed before a cache is asked for these.
+    content keys of leased items must be confirmed before a cache is asked for the hashes.
     """
     handoff, positions = checked.handoff, positions_through_next(checked)
     found = []
     for item in handoff.items:
         span = extent(item, handoff.model.format)
-        # From the token before it, so that an item has one name wherever it lies in a text.
+        # Relative to the token before the item, so that the hash is the same anywhere in a prompt.
         before = positions[..., span.offset - 1 : span.offset] if span.offset else -1
         own = positions[..., span.offset : span.stop + 1] - before
         description: list[object] = ["placed", handoff.model.facts(), handoff.cache_salt]

@@ -2,6 +2,9 @@
 
 Typed text never becomes a control token. So the n-th control token in the ids is the n-th one in
 the text, and an item owns exactly those that lie in its expansion. Nothing is searched for.
+
+A control token that a caller types is broken up by a random string, the guard, while the template
+runs. The guard is then removed, and that text is tokenised as ordinary characters.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ Spliced = tuple[str, list[tuple[int, int]]]  # the text, and the characters of e
 
 _SPACE_FIRST = '"prepend_scheme":"first"'
 _SLICE_CHARACTERS = 16_384
-_TOKENS_PER_CUT = 64  # far more than cutting a text adds to its count, which is a word's worth
+_TOKENS_PER_CUT = 64  # a generous bound on the tokens that slicing through a word can add
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class PromptWriter:
         self._beginnings = {token[:stop] for token in reserved for stop in range(1, len(token))}
         described = tokenizer.backend_tokenizer.to_str()
         self._at_start = self._further_on = _as_characters(described, list(controls))
-        if _SPACE_FIRST in described:  # as Llama's puts before the text, but not after a control
+        # Llama's tokenizer adds a space at the start of a text, but not after a control token.
+        if _SPACE_FIRST in described:
             never = described.replace(_SPACE_FIRST, _SPACE_FIRST.replace("first", "never"))
             self._further_on = _as_characters(never, list(controls))
 
@@ -93,6 +97,7 @@ class PromptWriter:
                 f"the text has {len(starts)} control tokens and {len(run_lengths)} runs of pads, "
                 f"but its ids have {is_control.sum()} and {is_pad.sum()}",
             )
+        # Each run was tokenised as one pad, and is now given its length.
         repeats = np.ones_like(short_ids)
         repeats[is_pad] = run_lengths
         indices = np.flatnonzero(is_control.repeat(repeats))
@@ -106,7 +111,7 @@ class PromptWriter:
         )
 
     def _with_one_pad_per_run(self, items: list[Expansion]) -> tuple[list[Expansion], list[int]]:
-        """And each run's length. Repeating an id costs far less than tokenising it again."""
+        """Shorten each run to one pad, and give its length. Tokenising every pad is far slower."""
         lengths = []
 
         def first(run: re.Match[str]) -> str:
@@ -117,8 +122,9 @@ class PromptWriter:
         return [replace(item, text=self._runs.sub(first, item.text)) for item in items], lengths
 
     def _refuse_long_text(self, rendered: str, guard: str, num_items: int) -> None:
-        """Count a slice at a time, until what is left could not make twice `max_tokens`.
+        """Refuse a huge text without tokenising it all.
 
+        Slices are counted until they pass `max_tokens`, or until the whole cannot reach twice that.
         Media is not counted, since a video may have more pads than the context until it is pruned.
         """
         least = -num_items * _TOKENS_PER_CUT  # an expansion takes the place of some of this text
@@ -158,7 +164,7 @@ class PromptWriter:
             raise InvalidRequestError(error.rule, message, error.field) from None
 
     def _guarded(self, value: Any, guard: str) -> Any:
-        """Every string in a JSON value, keys included."""
+        """Break up the control tokens in every string of a JSON value, keys included."""
         if isinstance(value, Mapping):
             return dict(self._guarded(list(value.items()), guard))
         if isinstance(value, list | tuple):

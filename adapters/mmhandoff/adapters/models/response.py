@@ -100,19 +100,20 @@ class ResponseFormat:
 
 
 class Parser:
-    """One answer. White space beside markup is dropped, and all other text comes out somewhere."""
+    """Parses one answer. White space beside markup is dropped, and no other text is lost."""
 
     def __init__(self, form: ResponseFormat, prefix: str, tools: Mapping[str, Any]) -> None:
         self.delimiter_ids = form.delimiter_ids
         self._template, self._tools = form.template, tools
         self._is_after_markup = False
-        self._space = ""  # which may turn out to end the reasoning
-        self._num_from_prompt = 0  # characters that the stream still holds, and must not send
+        self._space = ""  # white space that is held back, in case the reasoning ends with it
+        self._num_from_prompt = 0  # characters of the prompt that the stream has yet to give back
         self._since_last_call = prefix
         outline = form.outline(with_calls=bool(tools))
         self._stream = ResponseParser(outline, prefix=prefix)
         self._read(self._stream.initial_events)
         self._space = ""
+        # Finishing a second parser shows how much of the prompt the stream is still holding back.
         _, held = ResponseParser(outline, prefix=prefix).finalize()
         unsent = self._since_last_call
         self._num_from_prompt = sum(len("".join(texts)) for _, texts in self._parts(held))
@@ -148,7 +149,11 @@ class Parser:
         return parsed
 
     def _parts(self, events: Sequence[_Event]) -> Iterator[tuple[str, Sequence[str]]]:
-        """By field: text; or a call's opening, body and closing; or none, at reasoning's edges."""
+        """Each event's field and texts.
+
+        Plain text is one string. A tool call is its opening, body and closing. The start and the
+        end of reasoning have no strings.
+        """
         for event in events:
             name, kind = event["field"], event["type"]
             if name == _CALLS and kind == "region_close":
@@ -159,7 +164,10 @@ class Parser:
                 yield name, []
 
     def _closing_after(self, call: str) -> str:
-        """Empty if it was cut off. The stream reports it only in releases newer than SGLang's."""
+        """The delimiter that closed a call, or "" if the call was cut off.
+
+        The stream does not report the delimiter in the transformers release that SGLang pins.
+        """
         closing = _pattern(self._template["fields"][_CALLS], "close")
         # The call is not made part of the pattern: compiling 100 kB takes most of a second.
         for found in regex.finditer(closing, text := self._since_last_call, regex.DOTALL):
@@ -169,7 +177,7 @@ class Parser:
         return ""
 
     def _calls(self, opening: str, body: str, closing: str) -> list[tuple[str, str]]:
-        """Empty unless the text is wholly made of calls of the request's tools."""
+        """Names and arguments. Empty unless the whole text is calls of the request's tools."""
         spec = self._template["fields"][_CALLS]
         if _pattern(spec, "close") and not closing:
             return []
@@ -198,7 +206,7 @@ class Parser:
 
 
 def _pattern(spec: Mapping[str, Any], name: str) -> str:
-    """A delimiter is a pattern, a string or a list of strings. Empty: there is none."""
+    """A regex for a delimiter, given as a pattern, a string or a list. Empty if there is none."""
     literals = [given] if isinstance(given := spec.get(name, []), str) else given
     either = "|".join(map(regex.escape, sorted(literals, key=len, reverse=True)))
     return str(spec.get(f"{name}_pattern", either))

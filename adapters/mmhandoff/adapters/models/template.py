@@ -35,7 +35,7 @@ def placeholder_part(modality: str) -> dict[str, str]:
 
 
 def arguments_of(processor: Any) -> frozenset[str]:
-    """Those that its template reads, and that a caller may give."""
+    """The `chat_template_kwargs` that the processor's template reads and a caller may give."""
     own = inspect.signature(processor.apply_chat_template).parameters.keys() - {"documents"}
     return frozenset(_get_template_variables(_source_of(processor)) - own - {"messages"})
 
@@ -69,12 +69,12 @@ class ChatTemplate:
                 refusals.append(error)
             else:
                 return self._apply(reshape(messages), inputs)
-        raise refusals[-2]  # the last that has the content as the caller wrote it
+        raise refusals[-2]  # the last try before `_as_parts`, which changed the content's form
 
     def _known(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         known = dict(arguments)
         if known.get("enable_thinking") is False and "think" not in self._source:
-            del known["enable_thinking"]  # the model does as it is asked
+            del known["enable_thinking"]  # a model that never reasons already complies
         if unread := sorted(known.keys() - self._variables):
             takes = f"it reads {sorted(self._variables)}" if self._variables else "it reads none"
             message = f"the model's chat template has no argument {unread[0]!r}; {takes}"
@@ -107,6 +107,8 @@ class ChatTemplate:
 
 
 class _Marks:
+    """Replaces a chat's texts with numbered marks, and remembers which field each stands for."""
+
     def __init__(self) -> None:
         self._fields: list[str] = []
 

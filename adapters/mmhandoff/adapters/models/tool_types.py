@@ -23,7 +23,7 @@ _NAMES = {
 
 
 def read_tools(tools_json: str) -> dict[str, Any]:
-    """By name, with each parameter's schema cut down to its types."""
+    """The tools by name, with each parameter's schema cut down to its types."""
     try:
         functions = [tool.get("function", tool) for tool in json.loads(tools_json or "[]")]
         return {each["name"]: _typed(each["name"], each.get("parameters")) for each in functions}

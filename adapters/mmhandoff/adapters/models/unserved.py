@@ -1,4 +1,4 @@
-"""Why other multimodal types in transformers are refused, even if they are allowed."""
+"""The multimodal types in transformers that are refused even under --allow-model-type, and why."""
 
 _REASONS = {
     # It has no row per token of a chat.
@@ -24,7 +24,7 @@ _REASONS = {
     "it adds rows only at later layers of its own choice": "granite4_vision",
     "its attention must know the prompt's length before the first chunk": "unlimited_ocr",
     "it sends an image's tokens and markers to experts of their own": "ernie4_5_vl_moe",
-    # Its positions.
+    # A handoff cannot describe its positions.
     "its positions are neither plain nor the mRoPE that a handoff describes": (
         "hunyuan_vl hy_v4_vl minicpmv4_7 qwen2_5_omni qwen2_5_omni_thinker "
         "qwen3_omni_moe qwen3_omni_moe_thinker"

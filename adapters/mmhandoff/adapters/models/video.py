@@ -22,7 +22,7 @@ from mmhandoff.media import Picks, Sampler, VideoInfo, decode_video, plan_video
 class PlannedVideo:
     """A `SampledVideo` whose frames are still to come."""
 
-    # Those from one place in `times` up to another. None is a pause.
+    # `frames(start, stop)` decodes the frames of `times[start:stop]`. None is a pause.
     frames: Callable[[int, int], Generator[Array | None, None, None]]
     size: tuple[int, int]  # height, width
     decoder_bytes: int
@@ -40,7 +40,7 @@ def sample(
     family: Traits,
     limits: Limits,
 ) -> SampledVideo:
-    """`sampler` is the model's video processor."""
+    """Decode the frames that `sampler`, the model's video processor, would choose."""
     if isinstance(content, SampledVideo):
         check_sampled(content, options, family)
         return content
@@ -58,7 +58,7 @@ def plan(
     limits: Limits,
     exact: bool,
 ) -> Generator[int | None, None, PlannedVideo]:
-    """As `sample`, from the headers. It pauses as `Planning` does."""
+    """Choose the same frames as `sample`, from the headers. It pauses as `Planning` does."""
     if isinstance(content, SampledVideo):
         check_sampled(content, options, family)
         return PlannedVideo(
@@ -159,7 +159,7 @@ def _spread(count: int, fps: float, duration: float, asked: Options, sampler: An
 
 
 def _ignores(sampler: Any, asked: Options) -> bool:
-    """Gemma 4's takes its own number whatever the rate, and GLM's its own rate."""
+    """Whether a sampler ignores what was asked, as Gemma 4's does `fps` and GLM's `num_frames`."""
 
     def picks(**given: Any) -> list[int]:
         return list(_spread(80, 10, 8, given, sampler))
@@ -186,7 +186,7 @@ def _frame_bounds(asked: Options) -> dict[str, int]:
 
 
 def fill_first_group(frames: Array, group: int) -> Array:
-    """The processor pads any other short group itself."""
+    """Repeat the last frame of a clip shorter than one group. The processor pads longer clips."""
     if len(frames) >= group:
         return frames
     return frames[np.minimum(np.arange(group), len(frames) - 1)]
@@ -224,10 +224,10 @@ def timing(
 
 
 def _time_axis(starts: Sequence[float], step: float, offsets_per_second: float) -> dict[str, Any]:
-    """`starts` are the groups' first frames' times, and `step` is the processor's idea of a gap.
+    """`starts` has the time of each group's first frame. `step` is the processor's gap between two.
 
-    It takes frames to be spread evenly over the source. Where they are not, as after a gap or for
-    part of a video, its step would tell the model the wrong times, so the real ones are used.
+    The processor assumes that frames are spread evenly over the source. Where they are not, as
+    after a gap or in part of a video, `step` would give wrong times, so the real ones are used.
     """
     elapsed = [start - starts[0] for start in starts]
     # Sampling that includes both ends of the source strays by up to half a step.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mmhandoff.core.errors import InvalidRequestError
 
-_UNQUANTISED = ("F64", "F32", "F16", "BF16", "I64", "BOOL")  # the last two are indices and masks
+_UNQUANTISED = ("F64", "F32", "F16", "BF16", "I64", "BOOL")  # I64 and BOOL: indices and masks
 
 
 class StoredTensor(NamedTuple):
@@ -48,7 +48,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def quantisation_method(folder: Path) -> str | None:
-    """Such as "fp8" or "awq"."""
+    """Such as "fp8" or "awq". None if the checkpoint is not quantised."""
     with suppress(ValueError, AttributeError):  # whatever loads a malformed file reports it
         config = json.loads((folder / "config.json").read_bytes())
         for part in (config, config.get("text_config") or {}):
@@ -58,9 +58,9 @@ def quantisation_method(folder: Path) -> str | None:
 
 
 def quantised_tensor(folder: Path, vision_weights: str, *, vision: bool) -> str | None:
-    """The name and type of one in that half of the model, if it has any.
+    """The name and dtype of a quantised tensor in the vision half, or else in the language half.
 
-    Each tool has a way of its own to list the layers that it left alone, so the tensors are asked.
+    Each quantiser lists the layers that it skipped in its own way, so the stored dtypes are read.
     """
     found = (
         f"{tensor.name} is {tensor.dtype}"

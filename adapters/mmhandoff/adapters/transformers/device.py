@@ -29,9 +29,10 @@ def choose_device(name: str) -> torch.device:
 
 @contextmanager
 def watching(device: torch.device) -> Iterator[None]:
-    """After a lasting CUDA fault every call fails, so the service must exit to be restarted.
+    """Tell a request that has failed from a device that is lost, which raises "engine.dead".
 
-    The fault may surface from any library and in any words, so the device itself is asked.
+    After a lasting CUDA fault every call fails, so the service must exit and be restarted. The
+    fault may surface from any library and in any words, so the device itself is asked.
     """
     try:
         yield

@@ -46,7 +46,7 @@ class TransformersEncoder:
         self.model = self._checkpoint.identity
         self.context_tokens = self._checkpoint.context_tokens
         self._whole_item = WholeItem(self._checkpoint, self._processor, self._model, backend.limits)
-        if design := self._family.tower:  # without `batch_patches`, this is no `PlansItems`
+        if design := self._family.tower:  # only `batch_patches` makes this a `PlansItems`
             self._tower = TOWERS[design]
             is_cpu = self._model.device.type == "cpu"
             patches, self.batch_patches = _CPU_PATCHES if is_cpu else _GPU_PATCHES

@@ -57,7 +57,7 @@ class TransformersEngine:
             with checkpoint.load_errors():
                 tokens = index_tokens(self.tokenizer, self.model.format.vocab_size, end_ids)
             self._compiled = lru_cache(4)(partial(Grammar, tokens))  # `n` answers share a schema
-        else:  # nothing could follow the JSON
+        else:  # with no end token, the model could not stop after the JSON
             self.sampling_features.remove("response_format")
 
     async def generate(
@@ -90,7 +90,7 @@ class TransformersEngine:
             step = await self._run(step_after, step.token_id, index)
 
     def _windows(self, checked: CheckedHandoff, start: int) -> Iterator[Window]:
-        """A chunk ends early rather than cut a run that cannot be cut, or late if it must."""
+        """A chunk stops short of an uncuttable run that it would cut, or else takes it whole."""
         while start < checked.num_tokens:
             before, after = checked.nearest_cuts(min(start + self.chunk_tokens, checked.num_tokens))
             yield checked.window(start, start := before if before > start else after)

@@ -27,13 +27,13 @@ _OPTIONS: Any = {
 
 
 def index_tokens(tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> LLTokenizer:
-    """It holds the GIL for about two seconds on a real vocabulary, so it is done at loading."""
+    """This holds the GIL for about two seconds on a real vocabulary, so it is done at start-up."""
     size = max(vocab_size, tokenizer.get_vocab_size())
     return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
 
 
 class Grammar:
-    """One answer. It allows no control token, but for an end token once the JSON is whole."""
+    """Constrains one answer. The only control token allowed is an end token after whole JSON."""
 
     def __init__(self, tokens: LLTokenizer, schema: str) -> None:
         try:

@@ -24,9 +24,9 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # what models call their
 
 
 class LanguageModel:
-    """It runs the model's own `forward`, and puts rows in as that calls its text stack.
+    """Runs the model's own `forward`, with a hook that puts rows into the text stack's input.
 
-    Positions are always given, since the model keeps one delta for everyone.
+    Positions are always given, since the model keeps only one mRoPE delta for all requests.
     """
 
     def __init__(self, checkpoint: Checkpoint, model: Any, reuses_prefixes: bool) -> None:
@@ -46,7 +46,7 @@ class LanguageModel:
         self.reuses_prefixes = reuses_prefixes and _can_cut_back(self._text_config)
 
     def new_cache(self, states: Sequence[torch.Tensor] = ()) -> Cache:
-        """For reuse, a sliding layer keeps every token too. Its mask hides the old ones."""
+        """To reuse prefixes, sliding-window layers keep every token. Their masks hide old ones."""
         cache = DynamicCache(config=None if self.reuses_prefixes else self._text_config)
         for layer in range(len(states) // 2):
             cache.update(states[2 * layer], states[2 * layer + 1], layer)
@@ -62,7 +62,7 @@ class LanguageModel:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def place(self, window: Window, rows: Sequence[Array] | torch.Tensor) -> Inputs:
-        """`rows` is every item's whole tensor, which is not kept, or is from `room_for_rows`."""
+        """`rows` is a filled `room_for_rows`, or every item's whole tensor to copy from."""
         if isinstance(rows, torch.Tensor):
             own = rows
         else:
@@ -116,7 +116,7 @@ class LanguageModel:
 
 
 def _can_cut_back(text_config: Any) -> bool:
-    """A recurrent or compressing layer has overwritten what it held for an earlier token."""
+    """Whether a cache can be cut back to a prefix. Recurrent and compressing layers cannot be."""
     kinds = [type(layer).__name__ for layer in DynamicCache(config=text_config).layers]
     while kinds[-1:] == ["DummyLayer"]:  # these share an earlier layer's keys and values
         kinds.pop()

@@ -36,7 +36,7 @@ from mmhandoff.media import MispredictedError, decode_image, frame_list, image_s
 _VideoPlanning = Generator[int | None, None, video.PlannedVideo]  # it pauses as `Planning` does
 _Pieces = Generator[Piece | None, None, None]
 
-# Bytes for each pixel.
+# Memory estimates, in bytes for each pixel.
 _DECODING = 24  # an image: the reader's buffers, and a copy each to flatten, turn and export it
 _RESIZING = 4  # each of the input, the first pass and the output, since torch pads RGB to four
 _UINT8, _FLOAT32 = 3, 12
@@ -71,7 +71,7 @@ class Planner:
             pixels = processing.counted_pixels(size, grid)
             self._limits.enforce("image_pixels", pixels, "pixels after resizing")
             text = self._processor.replace_image_token(facts, image_idx=0)
-        tiling = 4 * grid.t * prod(processing.resized(grid)) * _UINT8  # which makes four copies
+        tiling = 4 * grid.t * prod(processing.resized(grid)) * _UINT8  # tiling makes four copies
         return self._plan(
             Expansion(modality="image", text=text, grid=grid),
             self._image_pieces(data, size, processing, grid),
@@ -141,7 +141,7 @@ class Planner:
             pieces=pieces,
             num_pieces=-(-grid.t // per_piece),
             piece_bytes=piece_pixels * _FLOAT32,
-            # A piece in the making is there as bytes, normalised, and cut into patches.
+            # While a piece is made it exists three times: as bytes, normalised, and as patches.
             decoder_bytes=source_bytes + resizing + piece_pixels * (_UINT8 + 2 * _FLOAT32),
         )
 

@@ -26,9 +26,9 @@ class _Segment:
 
 
 class PrefixCache:
-    """A state is a tensor whose last axis but one runs along the prompt. Not thread-safe.
+    """An LRU cache of states: tensors whose last axis but one runs along the prompt.
 
-    `keys[i]` stands for the prompt up to and including token i.
+    `keys[i]` is a hash of the prompt up to and including token i. The cache is not thread-safe.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -64,7 +64,7 @@ class PrefixCache:
         self._touch(chain)
 
     def _held(self, keys: Sequence[bytes]) -> list[tuple[_Segment, int]]:
-        """Each segment, and how much of it is shared. Where prompts part, a new one begins."""
+        """The segments that match `keys`, each with its number of matching tokens."""
         spans, start = [], 0
         while start < len(keys) and (segment := self._segments.get(keys[start])):
             size = segment.num_shared(keys[start : start + _SEGMENT_TOKENS])

@@ -38,21 +38,21 @@ class Processing(ABC):
 
     @abstractmethod
     def image_grid(self, size: Size) -> tuple[Grid, dict[str, Any]]:
-        """With what the processor reads to write the image's text."""
+        """The grid, and the inputs from which the processor writes the image's text."""
 
     @abstractmethod
     def video_grid(self, num_frames: int, size: Size) -> Grid: ...
 
     @abstractmethod
     def resize_image(self, image: torch.Tensor, grid: Grid) -> Sequence[torch.Tensor]:
-        """One for each step of the grid."""
+        """One picture for each step of the grid: the image itself, or its tiles."""
 
     @abstractmethod
     def resize_frame(self, frame: torch.Tensor, grid: Grid) -> torch.Tensor: ...
 
     @abstractmethod
     def for_tower(self, resized: torch.Tensor) -> torch.Tensor:
-        """From `[frames or tiles, 3, height, width]`, which are whole steps."""
+        """The tower's input, from `[frames or tiles, 3, height, width]` for whole steps."""
 
     def resized(self, grid: Grid) -> Size:
         return grid.h * self.patch_size, grid.w * self.patch_size
@@ -69,7 +69,7 @@ class Processing(ABC):
         return self._resizer.rescale_and_normalize(pixels, *map(self._settings.get, _NORMALISING))
 
     def _in_fastest_order(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Filters are faster on interleaved colours, and agree. The nearest pixel can differ."""
+        """Interleaved colours resize faster, to the same pixels for every filter but "nearest"."""
         return pixels.contiguous() if self._settings["resample"] == Resampling.NEAREST else pixels
 
 
@@ -153,7 +153,7 @@ class _Tiles(Processing):
         return tiles
 
     def counted_pixels(self, size: Size, grid: Grid) -> int:
-        """The first resize, which keeps the shape, and which the caller's `size` sets."""
+        """The pixels after the first resize, which keeps the shape and follows `size`."""
         return self._first_side**2 * min(size) // max(size)
 
     def largest(self, grid: Grid) -> Size:

@@ -84,7 +84,7 @@ class Sampler:
         longer = scores.index_fill(0, self._barred_early, -torch.inf)
         if longer.isfinite().any():
             return longer
-        if self._grammar:  # which has left no way to go on, and outranks `min_tokens`
+        if self._grammar:  # the schema allows only an end token, and outranks `min_tokens`
             return scores
         message = "min_tokens cannot be reached, since stop_token_ids holds every token"
         raise InvalidRequestError("sampling.invalid", message, "min_tokens")

@@ -1,4 +1,4 @@
-"""What takes the place of the half that is not loaded, so that the model's own `forward` runs."""
+"""Stand-ins for the half of a model that is not loaded, so that its own `forward` still runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LANGUAGE_NAMES = ("language_model", "text_model")
 
 
 def find_language_model(model: Any) -> tuple[Any, str]:
-    """The module that holds the language model beside the towers, and its name for it."""
+    """The module that holds the language model and the towers, and the former's attribute name."""
     for parent in (getattr(model, "model", None), model):
         for name in _LANGUAGE_NAMES:
             if hasattr(parent, name):
@@ -22,7 +22,7 @@ def find_language_model(model: Any) -> tuple[Any, str]:
 
 
 class Absent(torch.nn.Module):
-    """A tower, of which `forward` asks only where it is."""
+    """Stands in for a tower. Given no pixels, `forward` reads only its device and dtype."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -35,7 +35,10 @@ class _Reached(Exception):
 
 
 class Recorder(Absent):
-    """A language model that ends the forward pass. Its embeddings are NaN, so rows stand out."""
+    """Stands in for the language model, and ends the forward pass with what it was given.
+
+    Its token embeddings are NaN, so the rows that the towers made stand out.
+    """
 
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -49,16 +52,17 @@ class Recorder(Absent):
         return self.embed_tokens
 
     def get_per_layer_inputs(self, *_: Any) -> None:
-        """Gemma's come from the token ids, so prefill makes them."""
+        """Gemma's per-layer inputs come from the token ids, so prefill makes them."""
 
     def forward(self, *_: Any, **given: Any) -> NoReturn:
         raise _Reached(given)
 
 
 def language_inputs(model: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a model whose language model is a `Recorder` gives that."""
-    if hasattr(model, "create_masks_for_generate"):  # Gemma's grow as the square of the length
-        inputs = {**inputs, "attention_mask": {}}  # which it takes for masks that are already made
+    """Run a model as far as its `Recorder`, and return the arguments that the recorder got."""
+    if hasattr(model, "create_masks_for_generate"):
+        # Gemma's masks grow as the square of the length. A dict passes for masks already made.
+        inputs = {**inputs, "attention_mask": {}}
     try:
         model(**inputs, use_cache=False)
     except _Reached as reached:

@@ -17,7 +17,7 @@ Levels = Sequence[torch.Tensor]  # each `[rows, hidden]`: the main output, and t
 
 
 def _run_patches(model: Any, pieces: Sequence[Piece]) -> Levels:
-    """Qwen's attends within one frame group only, so pieces of any sizes go end to end."""
+    """Qwen's tower attends within a frame group only, so pieces of any sizes go end to end."""
     visual = model.model.visual
     grids = [[piece.grid.t, piece.grid.h, piece.grid.w] for piece in pieces]
     output = visual(_joined(pieces, visual), grid_thw=torch.tensor(grids, device=visual.device))
@@ -60,7 +60,7 @@ def write_rows(levels: Levels, counts: Sequence[int], into: Sequence[Array]) -> 
 
 
 def _check_fit(levels: Levels, counts: Sequence[int], targets: Sequence[torch.Tensor]) -> None:
-    """A copy would broadcast and cast."""
+    """Refuse any mismatch, which the copy would hide by broadcasting or casting."""
     width, places = sum(level.shape[-1] for level in levels), [len(each) for each in targets]
     for level in levels:
         if len(level) != sum(counts) or places != list(counts):

@@ -89,7 +89,7 @@ def _tower_config(checkpoint: Checkpoint) -> Any:
 
 
 def _language_config(checkpoint: Checkpoint) -> Any:
-    """With no quantiser for them, transformers would take the stored values for the weights."""
+    """Without the right quantiser, transformers would take quantised values for plain weights."""
     settings = _quantisation_settings(checkpoint.config)
     tensor = quantised_tensor(checkpoint.folder, checkpoint.family.vision_weights, vision=False)
     if tensor and not (settings and AutoHfQuantizer.supports_quant_method(settings)):
@@ -98,7 +98,7 @@ def _language_config(checkpoint: Checkpoint) -> Any:
 
 
 def _require_scales_used(checkpoint: Checkpoint, unused: Iterable[str], vision: bool) -> None:
-    """transformers drops those that it has no place for, as of Qwen3-VL-MoE's FP8 experts."""
+    """transformers drops scales that it has no place for, such as Qwen3-VL-MoE's FP8 experts'."""
     tower = re.compile(checkpoint.family.vision_weights)
     for name in sorted(unused):
         if _WEIGHT_SCALE.search(name) and bool(tower.fullmatch(name)) == vision:

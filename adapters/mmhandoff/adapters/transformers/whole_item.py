@@ -1,7 +1,7 @@
 """The shared path: an item goes whole through the model's own processor and forward pass.
 
-It is put alone into a prompt. Its text is what the processor writes there, and its rows are what
-the model then hands its language model at those pads.
+The item is put alone in a prompt. Its text is what the processor writes there, and its rows are
+what the model then hands its language model at those pads.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from mmhandoff.media import audio_seconds, decode_audio, decode_image
 
 _SPANS = "text_replacement_offsets"
 _MAX_ASPECT = 200  # as in Qwen's processor
-_LONG_SECONDS = 31
+_LONG_SECONDS = 31  # just past the 30 s that most feature extractors keep
 _TAIL_SECONDS = 0.1  # a feature extractor may leave out less than this as an unfinished frame
 
 
@@ -92,7 +92,7 @@ class WholeItem:
                 "video", 1, videos=[chosen], input_data_format="channels_last", **described
             )
 
-        # Unless its size bounds the whole, each group may be enlarged as much as the first.
+        # Unless `size` bounds the area, estimate the video's pixels from its first group.
         if len(frames) > group and not options.area_bounds(resizer):
             pixels = _num_pixels(process(frames[:group])) * len(frames) // group
             self._limits.enforce("video_pixels", pixels, "pixels after resizing")
@@ -119,7 +119,7 @@ class WholeItem:
         self._limits.enforce(f"{modality}_pixels", pixels, "pixels after resizing")
 
     def _audio(self, data: bytes | bytearray) -> Any:
-        """A feature extractor cuts long audio short without a word, so its end is put to a test."""
+        """A feature extractor silently cuts long audio short, so check that it reads the end."""
         seconds = audio_seconds(data, self._limits) or 0
         if seconds <= _LONG_SECONDS or self._hears_long_audio:
             samples = decode_audio(data, self._rate, self._limits)
@@ -143,6 +143,7 @@ class WholeItem:
         return self._hears_end(silence, self._process_audio(silence))
 
     def _hears_end(self, samples: Array, inputs: Any) -> bool:
+        """Whether noise in the last moment of `samples` changes the processor's `inputs`."""
         altered = samples.copy()
         tail = altered[-int(self._rate * _TAIL_SECONDS) :]
         tail += np.random.default_rng(0).uniform(-0.5, 0.5, len(tail))
@@ -164,7 +165,7 @@ class WholeItem:
             raise InvalidRequestError("media.unprocessable", message) from None
 
     def _grid(self, modality: str, inputs: Any, pads: Array) -> Grid:
-        """Where rows are not cells, one with a step for each frame group. No handoff has it."""
+        """A model without grids gets a made-up one, a step for each group, that is never sent."""
         num_runs = 1 + np.count_nonzero(np.diff(pads) != 1)
         if modality == "video" and num_runs > 1 and not self._checkpoint.family.frames:
             raise InvalidRequestError(
@@ -178,7 +179,7 @@ class WholeItem:
         return Grid(steps, 1, len(pads) // steps)
 
     def _group_times(self, times: tuple[float, ...], num_groups: int) -> tuple[float, ...]:
-        """That of each group's first frame."""
+        """The time of each group's first frame."""
         starts = times[:: options.frames_per_group(self._processor.video_processor)]
         if len(starts) == num_groups:
             return starts
@@ -193,7 +194,7 @@ class WholeItem:
             except (RuntimeError, IndexError) as error:
                 if num_rows > 1:
                     raise
-                # Mistral's squeezes away the axis of rows.
+                # Given a single row, Mistral's model squeezes away the axis of rows.
                 message = (
                     f"it is too small, since the model fails on one token: {first_line(error)}"
                 )
