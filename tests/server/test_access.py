@@ -20,7 +20,8 @@ from mmhandoff.core import (
     TensorHandle,
     UnauthenticatedError,
 )
-from mmhandoff.rpc.channels import EncoderChannels, open_channel
+from mmhandoff.rpc.channels import open_channel
+from mmhandoff.rpc.encoder_channels import EncoderChannels
 from mmhandoff.rpc.status import typed_errors
 from mmhandoff.server import handler
 from mmhandoff.server.listening import try_settings
@@ -291,7 +292,7 @@ async def test_an_encoder_that_is_not_allowed_is_refused_and_never_called(rig):
     ],
 )
 def test_what_each_form_of_entry_allows(monkeypatch, entries, allowed, others):
-    monkeypatch.setattr("mmhandoff.rpc.channels.open_channel", lambda to, *_: to)
+    monkeypatch.setattr("mmhandoff.rpc.encoder_channels.open_channel", lambda to, *_: to)
     channels = EncoderChannels(entries, None, 0)
     assert [channels(address) for address in allowed] == allowed
     for address in others:

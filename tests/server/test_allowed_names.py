@@ -12,7 +12,7 @@ from mmhandoff.adapters.interface import Backend
 from mmhandoff.client import AsyncClient, Tls
 from mmhandoff.core import Limits, NotAllowedError, UnavailableError
 from mmhandoff.rpc import names
-from mmhandoff.rpc.channels import EncoderChannels
+from mmhandoff.rpc.encoder_channels import EncoderChannels
 from tests.support import pieces, resolver
 from tests.support.layouts import edit
 from tests.support.refusals import refused
@@ -48,7 +48,7 @@ async def test_a_new_pod_is_allowed_at_once_and_a_stranger_is_never_called(
 async def test_a_pod_that_has_left_is_allowed_only_while_it_may_be_draining(
     rig, dns, pods, monkeypatch, left
 ):
-    monkeypatch.setattr("mmhandoff.rpc.channels._SWEEP_SECONDS", 0)
+    monkeypatch.setattr("mmhandoff.rpc.encoder_channels._SWEEP_SECONDS", 0)
     await pods.start(encoder_here, rig.encoder, A)
     dns.records[NAME] = [A]
     async with (
@@ -109,7 +109,7 @@ async def test_callers_cannot_cause_a_flood_of_lookups(dns, only_when_asked, mon
     monkeypatch.setattr(
         names, "time", SimpleNamespace(sleep=lambda _: pause.wait(60), monotonic=time.monotonic)
     )
-    monkeypatch.setattr("mmhandoff.rpc.channels._PATIENCE_SECONDS", 0.02)
+    monkeypatch.setattr("mmhandoff.rpc.encoder_channels._PATIENCE_SECONDS", 0.02)
     dns.records[NAME] = [A]
     channels = EncoderChannels([NAME], None, 0)
     for last in range(20):
@@ -125,10 +125,10 @@ async def test_a_frozen_resolver_holds_up_only_those_that_need_it(dns, monkeypat
     dns.records[OTHER] = [B]
     dns.freeze(NAME)
     channels = EncoderChannels([NAME, OTHER, C], None, 0)
-    monkeypatch.setattr("mmhandoff.rpc.channels._PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr("mmhandoff.rpc.encoder_channels._PATIENCE_SECONDS", 3600)
     for host in (B, C):
         await asyncio.wait_for(channels.admit(f"{host}:1"), 30)
-    monkeypatch.setattr("mmhandoff.rpc.channels._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("mmhandoff.rpc.encoder_channels._PATIENCE_SECONDS", 0.05)
     with refused("lease.encoder_not_allowed", "could not be resolved"):
         await channels.admit(f"{A}:1")
 

@@ -1,4 +1,6 @@
-"""The SDK. It imports no torch. Its exceptions are in `mmhandoff.core`.
+"""The SDK for the encoder and prefill services. Start with `Client` or `AsyncClient`.
+
+It imports no torch. Its exceptions, and the `Handoff` itself, are in `mmhandoff.core`.
 
 The names here are the public ones. Submodules are not.
 """

@@ -14,57 +14,95 @@ from mmhandoff.v1 import chat_pb2, prefill_pb2
 
 
 class Candidate(NamedTuple):
+    """One of the likeliest tokens at a step."""
+
     token_id: int
     logprob: float
     piece: bytes  # the token's bytes, which may be part of a character
 
 
 class ToolCall(NamedTuple):
+    """A call that the model made of one of the request's tools."""
+
     name: str
     arguments: str  # a JSON object
 
 
 @dataclass(frozen=True)
 class Delta:
-    """What is new. The text lags the tokens while a character or a stop string is unfinished."""
+    """What has been generated since the previous delta.
+
+    Attributes:
+        text: It lags the tokens while a character or a stop string is unfinished.
+        token_ids: The new tokens.
+        logprobs: One for each token, before any sampling option.
+        index: Which of the request's `n` answers this belongs to.
+        finish_reason: "stop" or "length" on an answer's last delta, and otherwise None.
+        pieces: Each token's bytes, if the request has `logprobs` or `top_logprobs`.
+        top_logprobs: For each token, the likeliest candidates, if the request has `top_logprobs`.
+            A candidate has `token_id`, `logprob` and `piece`, which is its bytes.
+        reasoning: The model's new reasoning, if the request has `parse_response`.
+        tool_calls: The calls that have become whole, if the request has `parse_response`. A call
+            has `name`, and `arguments` as JSON text.
+    """
 
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     _: KW_ONLY
-    index: int = 0  # of the answer, among `n`
-    finish_reason: str | None = None  # on that answer's last
-    pieces: tuple[bytes, ...] = ()  # one per token, with `logprobs` or `top_logprobs`
-    top_logprobs: tuple[tuple[Candidate, ...], ...] = ()  # one per token, with `top_logprobs`
-    reasoning: str = ""  # this and the calls only with `parse_response`
+    index: int = 0
+    finish_reason: str | None = None
+    pieces: tuple[bytes, ...] = ()
+    top_logprobs: tuple[tuple[Candidate, ...], ...] = ()
+    reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
 class Usage:
-    prompt_tokens: int  # of the expanded prompt
+    """What a request cost.
+
+    Attributes:
+        prompt_tokens: The length of the prompt, with every placeholder expanded.
+        completion_tokens: The tokens generated, in all `n` answers.
+        total_tokens: The sum of those two.
+        cached_tokens: The prompt tokens that came from the prefix cache.
+        fetched_bytes: The bytes of embeddings that the prefill service fetched from encoders.
+    """
+
+    prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    cached_tokens: int  # of the prompt, from the prefix cache
-    fetched_bytes: int  # of rows, from encoders
+    cached_tokens: int
+    fetched_bytes: int
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A finished generation, from a stream's `result()`.
+
+    Attributes:
+        text, token_ids, logprobs, finish_reason: As in `Delta`, for the whole first answer.
+        usage: Counts of tokens and bytes.
+        timings: "transport", and milliseconds under "<stage>_ms". The stages' names may change.
+        extensions: The engine's own metadata, as one msgpack object for each name.
+        handoff: The handoff that was answered. After a retry, it is the new one.
+        choices: Each of the request's `n` answers, joined into one `Delta`, in order.
+    """
+
     text: str
     token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...]  # one per token, before any sampling option
-    finish_reason: str  # "stop" or "length"
+    logprobs: tuple[float, ...]
+    finish_reason: str
     usage: Usage
-    timings: Mapping[str, float | str]  # "transport", and "<stage>_ms", whose names may change
-    extensions: Mapping[str, bytes]  # msgpack values from the engine
+    timings: Mapping[str, float | str]
+    extensions: Mapping[str, bytes]
     handoff: Handoff = field(repr=False)
-    # Each of the `n` answers whole, in order. The fields above are the first's, but for `usage`.
-    choices: tuple[Delta, ...] = field(default=(), repr=False)
+    choices: tuple[Delta, ...] = field(default=(), repr=False, kw_only=True)
 
 
 def read_delta(response: prefill_pb2.GenerateResponse) -> Delta:
-    """It runs for every token. A slice of a repeated field is far cheaper than a walk over it."""
+    """This runs for every token, so it slices repeated fields, which is cheaper than iterating."""
     tops, calls = response.top_logprobs[:], response.tool_calls[:]
     return Delta(
         response.text,
@@ -153,10 +191,10 @@ Emit = Callable[[Delta], None]
 
 
 class AsyncStream:
-    """Iterate over it for `Delta`s, or await `result()` for the whole `Answer`, or both.
+    """A generation in progress. Iterate over it for `Delta`s, await `result()`, or do both.
 
-    The call starts at the first read. It is cancelled by `cancel()`, by the end of a `with` block,
-    by cancelling a task that is reading, and by dropping the stream.
+    The call starts at the first read. It is cancelled by `cancel()`, by the end of an `async with`
+    block, by cancelling a task that is reading, and by dropping the stream.
     """
 
     def __init__(self, _produce: Callable[[Emit], Awaitable[Answer]]) -> None:
@@ -190,7 +228,7 @@ class AsyncStream:
         raise StopAsyncIteration
 
     async def result(self) -> Answer:
-        """Wait for the end. The answer is whole, however much has been iterated over."""
+        """Wait for the end, and return the whole answer, including any deltas already read."""
         task = self._started()
         try:
             await asyncio.wait([task])
@@ -202,8 +240,8 @@ class AsyncStream:
         return task.result()
 
     async def cancel(self) -> None:
-        """Stop the work, and release what the call holds. After the end it does nothing."""
-        if fork.has_lost_grpc():  # the call is the parent's
+        """Stop the work on both services, and release what it holds. Harmless after the end."""
+        if fork.has_lost_grpc():  # the call belongs to the parent process
             return
         task = self._started()
         task.cancel()

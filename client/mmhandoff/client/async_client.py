@@ -1,4 +1,4 @@
-"""The client. The blocking one is derived from this."""
+"""The asyncio client. The blocking `Client` wraps it."""
 
 from __future__ import annotations
 
@@ -28,13 +28,14 @@ _log = logging.getLogger("mmhandoff.client")
 
 
 class AsyncClient:
-    """Talks to encoders, prefill services or both, at gRPC targets: "host:port" or "unix:PATH".
+    """Calls encoders, prefill services or both. `Client` is the same without asyncio.
 
-    A request is an OpenAI chat body. A timeout is in seconds, covers the whole call and reaches
-    the services, as does a `request_id`, for their logs. Every failure is an `MMHandoffError`.
-    If requests come from strangers, set `local_files=False`, so that a path or a file URL in one
-    is refused rather than read. A service is pinged every `keepalive_seconds` during a call, or
-    never if that is 0, and is given twice as long to answer.
+        async with AsyncClient(encoder="127.0.0.1:50051", prefill="127.0.0.1:50052") as client:
+            async for delta in client.chat({"messages": [...]}):
+                print(delta.text, end="")
+
+    A `request` is an OpenAI chat body. A `timeout` is in seconds, and covers the whole call with
+    its retries. A `request_id` appears in the services' logs. Every failure is an `MMHandoffError`.
     """
 
     def __init__(
@@ -47,6 +48,18 @@ class AsyncClient:
         local_files: bool = True,
         keepalive_seconds: float = KEEPALIVE_SECONDS,
     ) -> None:
+        """No connection is made until the first call.
+
+        Args:
+            encoder, prefill: "host:port" or "unix:PATH", or a list of them. A host may be a DNS
+                name with many records. Only a service that is called needs an address.
+            tls: Connect with TLS. The default is plain text.
+            token: A bearer token, which is shown to both services.
+            local_files: Whether a request may name a path or a file URL. Set it to False if
+                requests come from strangers.
+            keepalive_seconds: The time between pings during a call, or 0 for none. A service has
+                twice as long to answer a ping.
+        """
         self._local_files = local_files
         self._connections = Connections(tls, token, keepalive_seconds)
         self._encoders = Encoders(encoder, self._connections)
@@ -58,26 +71,27 @@ class AsyncClient:
     def chat(
         self, request: Request, *, timeout: float | None = None, request_id: str | None = None
     ) -> AsyncStream:
-        """Encode and generate in one call. The leases are released whatever happens.
+        """Encode the request's media and stream its answer. Leases are released whatever happens.
 
-        If the rows are lost before the first token, or a file turns out to differ from its
-        headers, the request is encoded again, once.
+        If the rows are lost before the first token, or a file turns out to differ from its headers,
+        the request is encoded again, once.
         """
         deadline, body = Deadline(timeout), snapshot(request)
 
         async def produce(emit: Emit) -> Answer:
             sampling = read_sampling(body)
-            self._prefill.require_address()  # before any work is begun
+            self._prefill.peers.require_address()  # before any work is begun
             uploads: list[ChatUpload] = [await self._read(body)]
             try:
-                return await self._attempt(uploads, True, sampling, deadline, emit)
+                return await self._attempt(uploads, sampling, deadline, emit, early=True)
             except MMHandoffError as error:
                 if not uploads or not has_lost_rows(error):
                     raise
                 _log.warning("encoding again after %s", error.rule)
-                # Without `early`, an encoder that has not seen the file plans again by itself.
+                # Another encoder would be misled by the same headers. Without `early`, it finds
+                # that out and corrects the layout before it returns.
                 early = error.rule != "lease.mispredicted"
-            return await self._attempt(uploads, early, sampling, deadline, emit)
+            return await self._attempt(uploads, sampling, deadline, emit, early=early)
 
         return self._stream("chat", request_id, produce)
 
@@ -91,7 +105,8 @@ class AsyncClient:
     ) -> AsyncEncoded:
         """Have an encoder lay out the prompt and hold its rows. Sampling fields are not used.
 
-        With `early` it returns once the layout is known, while the vision tower works on.
+        With `early`, it returns as soon as the layout is known, while the vision tower still runs.
+        A fault in a file may then be raised by `generate` instead.
         """
         deadline = Deadline(timeout)
         with _traced("encode", request_id):
@@ -110,10 +125,10 @@ class AsyncClient:
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> AsyncStream:
-        """Answer a handoff. Only the sampling fields of `request` are used.
+        """Stream the answer to a handoff. Only the sampling fields of `request` are used.
 
-        If it is this client's own early handoff, and a file turns out to differ from its headers,
-        the request is encoded again, once.
+        If a file turns out to differ from its headers, the request is encoded again, once. That
+        needs a handoff from this client's `encode(early=True)`, whose result the caller still has.
         """
         deadline, body = Deadline(timeout), snapshot(request or {})
         encoded = self._early.get(id(handoff))
@@ -127,30 +142,31 @@ class AsyncClient:
                     encoded._upload = None
 
             try:
-                prefill = self._prefill
-                return await prefill.generate(handoff, sampling, deadline, emit_and_forget, {})
+                return await self._prefill.generate(
+                    handoff, sampling, deadline, emit_and_forget, {}
+                )
             except LeaseLostError as error:
                 if error.rule != "lease.mispredicted" or not (encoded and encoded._upload):
                     raise
                 _log.warning("encoding again after %s", error.rule)
                 uploads = [encoded._upload]
-            return await self._attempt(uploads, False, sampling, deadline, emit)
+            return await self._attempt(uploads, sampling, deadline, emit, early=False)
 
         return self._stream("generate", request_id, produce)
 
     async def check(self, handoff: Handoff, *, timeout: float | None = None) -> None:
-        """Raise what `generate` would for a broken rule, without fetching or running anything."""
+        """Have a prefill service run its rules, and raise if one is broken. No model is run."""
         await self._prefill.check(handoff, Deadline(timeout))
 
     async def fetch(self, handoff: Handoff, *, timeout: float | None = None) -> Handoff:
-        """The same handoff with its rows inline, read from one of this client's encoders."""
+        """A copy of the handoff with its rows inline, read from one of this client's encoders."""
         deadline = Deadline(timeout)
         return await self._encoders.holder(
             handoff, lambda peer: peer.fetch(handoff, deadline.left), deadline
         )
 
     async def renew(self, handoff: Handoff, *, timeout: float | None = None) -> float:
-        """Restart the clock of the handoff's leases, and return the seconds that they now have."""
+        """Restart the clock of the handoff's leases, and return the seconds until they expire."""
         deadline = Deadline(timeout)
         return await self._encoders.holder(
             handoff, lambda peer: peer.renew(handoff, deadline.left), deadline
@@ -163,20 +179,20 @@ class AsyncClient:
     async def encoder_info(
         self, *, timeout: float | None = None
     ) -> encoder_pb2.EncoderServiceInfoResponse:
-        """From the first of the encoders that answers."""
+        """The model, limits, features and memory use of the first encoder that answers."""
         deadline = Deadline(timeout)
         return await self._encoders.any(lambda peer: peer.info(deadline.left), deadline)
 
     async def prefill_info(
         self, *, timeout: float | None = None
     ) -> prefill_pb2.PrefillServiceInfoResponse:
-        """From the first of the prefill services that answers."""
+        """The model, limits and features of the first prefill service that answers."""
         deadline = Deadline(timeout)
         return await self._prefill.any(lambda peer: peer.info(deadline.left), deadline)
 
     async def close(self) -> None:
         """Cancel this client's streams and close its connections."""
-        if fork.has_lost_grpc():  # they are the parent's
+        if fork.has_lost_grpc():  # they belong to the parent process
             return
         await asyncio.gather(*(stream.cancel() for stream in list(self._streams)))
         await self._connections.close()
@@ -193,24 +209,28 @@ class AsyncClient:
     async def _attempt(
         self,
         uploads: list[ChatUpload],
-        early: bool,
         sampling: prefill_pb2.Sampling,
         deadline: Deadline,
         emit: Emit,
+        *,
+        early: bool,
     ) -> Answer:
-        """`uploads` is emptied at the first token, after which nothing may be tried again."""
+        """Encode `uploads[0]`, and generate from it.
+
+        The list is emptied at the first token. That frees the media, and rules out a retry.
+        """
         encoded = await self._encoders.encode(uploads[0], early, deadline)
         encoded._deadline = deadline
 
-        def emit_and_let_go(delta: Delta) -> None:
+        def emit_and_release(delta: Delta) -> None:
             emit(delta)
             uploads.clear()
-            encoded._let_go()
+            encoded._start_release()
 
         async with encoded as handoff:
             try:
                 return await self._prefill.generate(
-                    handoff, sampling, deadline, emit_and_let_go, encoded.timings
+                    handoff, sampling, deadline, emit_and_release, encoded.timings
                 )
             except MMHandoffError as error:
                 if has_lost_rows(error) and not isinstance(error, LeaseLostError):
@@ -237,5 +257,6 @@ def _traced(name: str, request_id: str | None) -> AbstractContextManager[None]:
 
 
 def has_lost_rows(error: MMHandoffError) -> bool:
-    is_passing = error.code in ("UNAVAILABLE", "DATA_LOSS")
-    return isinstance(error, LeaseLostError) or (is_passing and error.rule.startswith("fetch."))
+    """Whether the rows could not be had from their encoder, so that encoding again may help."""
+    is_transient = error.code in ("UNAVAILABLE", "DATA_LOSS")
+    return isinstance(error, LeaseLostError) or (is_transient and error.rule.startswith("fetch."))

@@ -52,7 +52,11 @@ def _blocking(
 
 
 class Stream:
-    """Iterate over it for `Delta`s, or call `result()`. Any thread may call `cancel()`."""
+    """A generation in progress. Iterate over it for `Delta`s, call `result()`, or do both.
+
+    The call starts at the first read. It is cancelled by `cancel()` from any thread, by the end of
+    a `with` block, and by dropping the stream.
+    """
 
     def __init__(self, _stream: AsyncStream) -> None:
         self._stream = _stream
@@ -67,11 +71,11 @@ class Stream:
             raise StopIteration from None
 
     def result(self) -> Answer:
-        """Wait for the end. The answer is whole, however much has been iterated over."""
+        """Wait for the end, and return the whole answer, including any deltas already read."""
         return _wait(self._stream.result())
 
     def cancel(self) -> None:
-        """Stop the work, and release what the call holds. After the end it does nothing."""
+        """Stop the work on both services, and release what it holds. Harmless after the end."""
         _wait(self._stream.cancel())
 
     def __enter__(self) -> Stream:
@@ -82,9 +86,10 @@ class Stream:
 
 
 class Encoded:
-    """A handoff, whose rows the encoder holds for `lease_seconds`.
+    """What `Client.encode` returns: a `handoff`, whose rows the encoder holds for `lease_seconds`.
 
     `with` gives the handoff, renews its leases while the block runs, and then releases them.
+    `timings` has the encoder's milliseconds for each stage.
     """
 
     def __init__(self, _encoded: AsyncEncoded) -> None:
@@ -101,7 +106,15 @@ class Encoded:
 
 
 class Client:
-    """`AsyncClient`, without `await`. Threads can share one."""
+    """Calls encoders, prefill services or both, and blocks. Threads can share one.
+
+        with Client(encoder="127.0.0.1:50051", prefill="127.0.0.1:50052") as client:
+            for delta in client.chat({"messages": [...]}):
+                print(delta.text, end="")
+
+    A `request` is an OpenAI chat body. A `timeout` is in seconds, and covers the whole call with
+    its retries. A `request_id` appears in the services' logs. Every failure is an `MMHandoffError`.
+    """
 
     def __init__(
         self,
@@ -122,10 +135,12 @@ class Client:
             keepalive_seconds=keepalive_seconds,
         )
 
+    __init__.__doc__ = AsyncClient.__init__.__doc__
+
     def chat(
         self, request: Request, *, timeout: float | None = None, request_id: str | None = None
     ) -> Stream:
-        """See `AsyncClient.chat`."""
+        """Encode the request's media and stream its answer. `AsyncClient.chat` has more."""
         return Stream(self._client.chat(request, timeout=timeout, request_id=request_id))
 
     def encode(
@@ -136,7 +151,10 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Encoded:
-        """See `AsyncClient.encode`."""
+        """Have an encoder lay out the prompt and hold its rows. Sampling fields are not used.
+
+        With `early`, it returns as soon as the layout is known, while the vision tower still runs.
+        """
         call = self._client.encode(request, early=early, timeout=timeout, request_id=request_id)
         return Encoded(_wait(call))
 
@@ -148,7 +166,7 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Stream:
-        """Answer a handoff. Only the sampling fields of `request` are used."""
+        """Stream the answer to a handoff. Only the sampling fields of `request` are used."""
         return Stream(
             self._client.generate(handoff, request, timeout=timeout, request_id=request_id)
         )

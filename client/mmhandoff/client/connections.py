@@ -18,9 +18,9 @@ from mmhandoff.rpc.credentials import Tls, valid_token
 from mmhandoff.rpc.metadata import Metadata, outgoing
 from mmhandoff.rpc.names import Name
 
-Stub = TypeVar("Stub")
+_Stub = TypeVar("_Stub")
 
-_FOR_EVER = 1e8  # gRPC takes a more distant deadline for one that has passed
+_FOR_EVER = 1e8  # seconds; gRPC treats a more distant deadline as already past
 
 
 class Link:
@@ -30,14 +30,16 @@ class Link:
         self.channel = channel
         self._stubs: dict[object, Any] = {}
 
-    def stub(self, make: Callable[[grpc.aio.Channel], Stub]) -> Stub:
+    def stub(self, make: Callable[[grpc.aio.Channel], _Stub]) -> _Stub:
         if make not in self._stubs:
             self._stubs[make] = make(self.channel)
-        stub: Stub = self._stubs[make]
+        stub: _Stub = self._stubs[make]
         return stub
 
 
 class Connections:
+    """A client's credentials, its channels, and the DNS names that it follows."""
+
     def __init__(self, tls: Tls | None, token: str | None, keepalive_seconds: float) -> None:
         shared_options(keepalive_seconds)  # a wrong value is found now, not by the first call
         self.token = None if token is None else valid_token(token, "the token")
@@ -52,20 +54,21 @@ class Connections:
         self._target: str | None = None
 
     def name(self, host: str) -> Name:
-        """It is followed until the client is closed."""
+        """The one `Name` for this host, which is looked up until the client is closed."""
         return self._names.setdefault(host.lower(), Name(host.lower()))
 
     def branch(self, authority: str) -> Connections:
-        """For one service that was found under a name. Its channels last as long as this does.
+        """Separate connections for one service that was found under the DNS name `authority`.
 
-        They are not shared by address, since a proxy serves several names at one.
+        Their channels go when the branch is dropped. They are not shared by address, since a proxy
+        may serve several names at one address.
         """
         self._branches.add(branch := Connections(self._tls, self.token, self._keepalive_seconds))
         branch._authority, branch._is_closed = authority, self._is_closed
         return branch
 
-    def aim(self, target: str) -> None:
-        """Have a branch dial this from now on. Calls that are under way finish where they are."""
+    def retarget(self, target: str) -> None:
+        """Make a branch's new calls dial `target`. Calls under way finish where they are."""
         if target != self._target:
             self._target, self._channels = target, {}
 
@@ -110,4 +113,5 @@ class Deadline:
 
     @property
     def left(self) -> float | None:
+        """Seconds, as a gRPC timeout: never 0, and None if there is no deadline."""
         return None if self._at is None else max(self._at - time.monotonic(), 1e-6)

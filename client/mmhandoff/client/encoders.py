@@ -1,4 +1,4 @@
-"""The SDK's encoders: the calls on one, the care of its leases, and the choice among several."""
+"""The SDK's calls on one encoder, the upkeep of its leases, and the choice among several."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from mmhandoff.v1 import chat_pb2, encoder_pb2, encoder_pb2_grpc
 _log = logging.getLogger("mmhandoff.client")
 
 _RELEASE_SECONDS = 5.0
-_BRIEF_SECONDS = 0.25
+_RELEASE_WAIT_SECONDS = 0.25
 
 _releases: set[asyncio.Task[None]] = set()  # a task that nobody holds may be collected
 
@@ -54,7 +54,7 @@ class EncoderPeer(Peer):
     async def encode(
         self, upload: ChatUpload, early: bool, others: Sequence[str], timeout: float | None
     ) -> AsyncEncoded:
-        """It may share the work with the encoders at `others`."""
+        """This encoder leads the request, and may share its work with those at `others`."""
         encode_id = secrets.token_urlsafe(24)
         first = encoder_pb2.EncodeRequest(chat=upload.chat, return_early=early, encode_id=encode_id)
         if others:
@@ -75,14 +75,14 @@ class EncoderPeer(Peer):
                     )
                     await _until_ended(call, self.address)
                 else:
-                    call = link.stub(_encode_at_once)(first, timeout=timeout, metadata=metadata)
+                    call = link.stub(_unary_encode)(first, timeout=timeout, metadata=metadata)
                 response = await call
             weight = weight_of(response.handoff) + response.ByteSize()
             return await off_loop(weight, AsyncEncoded, self, response)
         except (asyncio.CancelledError, DeadlineExceededError):
             # The reply, with its leases, may already have been on its way.
             releasing = self.release_soon(encoder_pb2.ReleaseRequest(encode_id=encode_id))
-            await asyncio.wait([releasing], timeout=_BRIEF_SECONDS)
+            await asyncio.wait([releasing], timeout=_RELEASE_WAIT_SECONDS)
             raise
 
     async def renew(self, handoff: Handoff, timeout: float | None) -> float:
@@ -98,7 +98,7 @@ class EncoderPeer(Peer):
             await stub.Release(request, timeout=timeout, metadata=self._connections.metadata())
 
     def release_soon(self, request: encoder_pb2.ReleaseRequest) -> asyncio.Task[None]:
-        """A failure here is only logged, so that it cannot hide the caller's result or error."""
+        """Release in the background. A failure is only logged, or it could hide the call's own."""
 
         async def release() -> None:
             try:
@@ -124,9 +124,10 @@ class EncoderPeer(Peer):
 
 
 class AsyncEncoded:
-    """A handoff, whose rows the encoder holds for `lease_seconds`.
+    """What `AsyncClient.encode` returns: a `handoff`, whose rows are held for `lease_seconds`.
 
     `async with` gives the handoff, renews its leases while the block runs, and then releases them.
+    `timings` has the encoder's milliseconds for each stage.
     """
 
     def __init__(self, _peer: EncoderPeer, _response: encoder_pb2.EncodeResponse) -> None:
@@ -134,8 +135,8 @@ class AsyncEncoded:
         self.lease_seconds = _response.lease_seconds
         self.timings: Mapping[str, float] = named_timings(_response.timings_ms)
         self._peer = _peer
-        self._upload: ChatUpload | None = None  # while a file may yet contradict this layout
-        self._deadline = Deadline(None)  # after which a release is left to finish alone
+        self._upload: ChatUpload | None = None  # kept in case an early layout proves wrong
+        self._deadline = Deadline(None)  # past it, a release finishes in the background
         # A timer until the first renewal is due, since most leases are released before that.
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._releasing: asyncio.Task[None] | None = None
@@ -147,14 +148,14 @@ class AsyncEncoded:
         return self.handoff
 
     async def __aexit__(self, *_: object) -> None:
-        if fork.has_lost_grpc():  # the leases are the parent's
+        if fork.has_lost_grpc():  # the leases belong to the parent process
             return
-        self._let_go()
+        self._start_release()
         if self._releasing and not self._peer.is_down:
             left = self._deadline.left
-            await asyncio.wait([self._releasing], timeout=left and max(left, _BRIEF_SECONDS))
+            await asyncio.wait([self._releasing], timeout=left and max(left, _RELEASE_WAIT_SECONDS))
 
-    def _let_go(self) -> None:
+    def _start_release(self) -> None:
         self._upload = None
         if self._renewal:
             self._renewal.cancel()
@@ -183,15 +184,15 @@ class Encoders:
         self._peers = Peers(EncoderPeer, addresses, "encoder", connections)
 
     async def encode(self, upload: ChatUpload, early: bool, deadline: Deadline) -> AsyncEncoded:
-        """The home of the chief item leads. If it cannot, the others are asked in turn."""
+        """Send it to the encoder that its media hashes to. If that fails, try the rest in turn."""
         peers = {peer.address: peer for peer in await self._peers.current(deadline)}
-        chief = _chief_item(upload.chat) if len(peers) > 1 else None
-        name = secrets.token_bytes(8) if chief is None else name_of(chief)
+        item = _routing_item(upload.chat) if len(peers) > 1 else None
+        name = secrets.token_bytes(8) if item is None else name_of(item)
         order = [peers[address] for address in ranked(name, peers)]
 
         def lead(peer: EncoderPeer) -> Awaitable[AsyncEncoded]:
             others = [each.address for each in order if each is not peer and not each.is_down]
-            return peer.encode(upload, early, [] if chief is None else others, deadline.left)
+            return peer.encode(upload, early, [] if item is None else others, deadline.left)
 
         return await first_to_answer(order, lead)
 
@@ -204,10 +205,11 @@ class Encoders:
     async def holder(
         self, handoff: Handoff, call: Callable[[EncoderPeer], Awaitable[T]], deadline: Deadline
     ) -> T:
+        """Make `call` on the encoder that holds the handoff's leases."""
         return await first_to_answer(await self._may_hold(handoff, deadline), call)
 
     async def release(self, handoff: Handoff, deadline: Deadline) -> None:
-        """An encoder does not say whether a lease was its own, so each that may hold it is told."""
+        """An encoder does not say whether a lease was its own, so every candidate is told."""
         peers = await self._may_hold(handoff, deadline)
         calls = (peer.release(_release_of(handoff), deadline.left) for peer in peers)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
@@ -223,7 +225,7 @@ def _new_stub(channel: grpc.aio.Channel) -> encoder_pb2_grpc.EncoderServiceAsync
     return encoder_pb2_grpc.EncoderServiceStub(channel)
 
 
-def _encode_at_once(channel: grpc.aio.Channel) -> Any:
+def _unary_encode(channel: grpc.aio.Channel) -> Any:
     """On the wire, a stream of one message is a unary call, which takes gRPC one step, not six."""
     return channel.unary_unary(
         "/mmhandoff.v1.EncoderService/Encode",
@@ -233,7 +235,11 @@ def _encode_at_once(channel: grpc.aio.Channel) -> Any:
 
 
 async def _until_ended(call: grpc.aio.Call, address: str) -> None:
-    """If the deadline passes during a write, gRPC may cancel the call, and so whoever awaits it."""
+    """Wait for a call that uploads, without awaiting the call itself.
+
+    If the deadline passes during a write, gRPC may cancel the call, and with it any task that
+    awaits the call. That is reported here as the timeout that it is.
+    """
     ended = asyncio.Event()
     call.add_done_callback(lambda _: ended.set())
     try:
@@ -249,8 +255,11 @@ def _release_of(handoff: Handoff) -> encoder_pb2.ReleaseRequest:
     return encoder_pb2.ReleaseRequest(lease_ids=[lease.id for lease in handoff.leases])
 
 
-def _chief_item(chat: chat_pb2.Chat) -> chat_pb2.Part | None:
-    """The hardest to move: the first uuid alone, or else the first URL, or else the largest."""
+def _routing_item(chat: chat_pb2.Chat) -> chat_pb2.Part | None:
+    """The item that chooses the encoder, which is the one that is hardest to move to another.
+
+    That is the first uuid with no source, or else the first URL, or else the largest upload.
+    """
 
     def cost(part: chat_pb2.Part) -> tuple[float, bytes]:
         frames, files = part.frames, files_of(part)

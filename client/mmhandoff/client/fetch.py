@@ -17,7 +17,8 @@ from mmhandoff.core.tensor import Array, InlineBytes, bytes_of, checksum
 from mmhandoff.rpc.offload import off_loop, weight_of
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.grpc_stream import GrpcReceiver
-from mmhandoff.transport.reader import Intake, RowReader
+from mmhandoff.transport.intake import Intake
+from mmhandoff.transport.reader import RowReader
 
 _COPY_BYTES = 1 << 20
 
@@ -52,7 +53,7 @@ def _inlined(handoff: Handoff, rows: Sequence[Array]) -> Handoff:
 
 
 def _copied(array: Array) -> InlineBytes:
-    """In steps: one copy would hold the GIL, and so stop the loop, from whatever thread."""
+    """Copied in steps: one large copy would hold the GIL, and so stall the event loop."""
     source, copy = bytes_of(array), io.BytesIO()
     for start in range(0, len(source), _COPY_BYTES):
         copy.write(source[start : start + _COPY_BYTES])

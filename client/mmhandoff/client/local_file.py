@@ -13,13 +13,13 @@ _BLOCK_BYTES = 1 << 18
 
 
 class LocalFile:
-    """It stays open, so it may be renamed or deleted. If it is rewritten, the encoder notices."""
+    """The file is held open, so it may be renamed or deleted. The encoder detects a rewrite."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         hasher, self._size = blake3(), 0
-        # Every time, since a file can change while its size and times stay the same.
+        # Digests are not cached, since a file can change while its size and times stay the same.
         while block := os.read(self._descriptor, _BLOCK_BYTES):
             hasher.update(block)
             self._size += len(block)
@@ -29,7 +29,7 @@ class LocalFile:
         return self._size
 
     def __getitem__(self, span: slice) -> bytes:
-        """Short if it cannot be read, and the encoder then refuses the upload."""
+        """After a read error this gives too few bytes, and the encoder refuses the upload."""
         start, stop, _ = span.indices(self._size)
         try:
             return os.pread(self._descriptor, stop - start, start)

@@ -24,7 +24,7 @@ from mmhandoff.core.tensor import bytes_of
 from mmhandoff.v1 import chat_pb2
 
 _SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-# Only before JPEGs, or several of anything: a video file may be labelled so by mistake.
+# A video file may have this label by mistake, so the content must be a JPEG or a list as well.
 _JPEG_FRAMES = re.compile(r"\s*(?i:data:video/jpeg;base64),(?=/9j/|[^,]*,)")
 _ORIENTATION = 0x0112  # an EXIF tag
 _LOADING = threading.Lock()  # requests may share a PIL image that still reads from its file
@@ -33,17 +33,25 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    """Send it as the part `{"type": "video", "video": Frames(...)}`.
+    """A video that you have decoded and sampled. Send it as `{"type": "video", "video": frames}`.
 
     Give `times`, or `indices` and `fps`. Some models also need the source's length: `duration`,
     or `total_frames` and `fps`. Nothing is assumed; what a model needs and lacks is refused.
+
+    Attributes:
+        pixels: `[count, height, width, 3]`, uint8 RGB.
+        indices: Each frame's index in the source video.
+        fps: The frame rate of the source, not of the sampling.
+        times: Each frame's time, in seconds from the source's first frame.
+        total_frames: The number of frames in the source.
+        duration: The length of the source, in seconds.
     """
 
-    pixels: ArrayLike  # [count, height, width, 3], uint8 RGB
+    pixels: ArrayLike
     _: KW_ONLY
-    indices: Sequence[int] | None = None  # of each frame in the source
-    fps: float | None = None  # of the source, not of the sampling
-    times: Sequence[float] | None = None  # seconds from the source's first frame
+    indices: Sequence[int] | None = None
+    fps: float | None = None
+    times: Sequence[float] | None = None
     total_frames: int | None = None
     duration: float | None = None
 
@@ -72,8 +80,8 @@ def describe_frames(frames: Frames, field: str) -> tuple[chat_pb2.SampledFrames,
     return message, bytes_of(pixels)
 
 
-def frames_in(url: str) -> list[str] | None:
-    """A data URL for each frame, if this one lists JPEGs as vLLM's do."""
+def jpeg_frame_urls(url: str) -> list[str] | None:
+    """A data URL for each frame of vLLM's `data:video/jpeg;base64,A,B,C`. None for other URLs."""
     if not (header := _JPEG_FRAMES.match(url)):
         return None
     return [f"data:;base64,{each}" for each in url[header.end() :].split(",")]
@@ -84,8 +92,8 @@ def is_pil_image(source: object) -> bool:
     return pillow is not None and isinstance(source, pillow.Image)
 
 
-def file_of(image: Any, field: str) -> bytes:
-    """A PIL image without loss, and with its orientation, so that it is read as its file is."""
+def pil_image_bytes(image: Any, field: str) -> bytes:
+    """A PIL image as a lossless file. Its EXIF orientation is kept, as in the original file."""
     file = io.BytesIO()
     try:
         with _LOADING:
@@ -110,7 +118,7 @@ def resolve(
 ) -> bytes | LocalFile | str:
     """What to upload, or the URL itself if it is for the encoder to fetch.
 
-    Only `lazily` is a large file left on disk.
+    With `lazily`, a large file stays on disk, as a `LocalFile`.
     """
     match = _SCHEME.match(url.lstrip())
     scheme = (match[1] or match[2]).lower() if match else "file"

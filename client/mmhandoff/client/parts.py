@@ -47,7 +47,7 @@ class PartReader:
     """Reads one chat's parts, in prompt order. It reads local files, so it blocks."""
 
     def __init__(self, local_files: bool, options: Mapping[str, Any], loader: object) -> None:
-        """The last two are the body's `mm_processor_kwargs` and `media_io_kwargs`."""
+        """`options` is the body's `mm_processor_kwargs`, and `loader` its `media_io_kwargs`."""
         self.uploads: list[Upload] = []
         self._local_files = local_files
         self._options = dict(options)
@@ -87,7 +87,7 @@ class PartReader:
         return wire
 
     def finish(self, chat: chat_pb2.Chat) -> dict[str, Any]:
-        """Gives each video what the body says of its frames, and returns the other options."""
+        """Apply the body's frame options to each video, and return the remaining options."""
         videos = {
             f"messages[{index}].content[{number}]": part
             for index, message in enumerate(chat.messages)
@@ -115,7 +115,7 @@ class PartReader:
         return self._options
 
     def _take_sampling(self) -> dict[str, Any]:
-        """The chat's choice of frames, which is for files, and not for frames already chosen."""
+        """Remove and return the options that choose frames. They suit files, not frame lists."""
         scopes = [self._options]
         if isinstance(scoped := self._options.get("videos_kwargs"), Mapping):
             scopes.append(scoped := dict(scoped))
@@ -123,6 +123,7 @@ class PartReader:
         return {name: scope.pop(name) for scope in scopes for name in _SAMPLING if name in scope}
 
     def _time_list(self, frames: chat_pb2.SampledFrames, rate: object, at: str) -> None:
+        """Give a list of frames its times from the body, unless its part gave a rate."""
         has_own = frames.HasField("fps")
         if (of_source := self._loader.keys() - {"fps"}) and (has_own or "fps" not in self._loader):
             problem = f"needs the source's fps beside it, and no rate on {at}"
@@ -131,9 +132,9 @@ class PartReader:
             _set_times(frames, {"fps": rate} | self._loader, at)
 
     def _video(self, source: object, options: dict[str, Any], at: str, field: str) -> chat_pb2.Part:
-        """A list of frames takes its rate out of `options`."""
+        """For a list of frames, this moves the frame rate out of `options` and into the part."""
         if isinstance(source, str):
-            source = media.frames_in(source) or source
+            source = media.jpeg_frame_urls(source) or source
         if isinstance(source, list | tuple):
             if not source:
                 raise invalid(field, "is a list with no frames")
@@ -166,7 +167,7 @@ class PartReader:
         if isinstance(source, str | os.PathLike):
             source = media.resolve(os.fspath(source), at, self._local_files, lazily=True)
         elif media.is_pil_image(source):
-            source = media.file_of(source, at)
+            source = media.pil_image_bytes(source, at)
         if isinstance(source, str):
             return chat_pb2.MediaFile(url=as_text(source, at))
         if not isinstance(source, bytes | bytearray | memoryview | LocalFile):

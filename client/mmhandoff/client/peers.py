@@ -1,4 +1,4 @@
-"""The services of one kind that a client's addresses lead to, and the first that answers."""
+"""The services of one kind behind a client's addresses, and failover between them."""
 
 from __future__ import annotations
 
@@ -28,25 +28,33 @@ _log = logging.getLogger("mmhandoff.client")
 _DOWN_SECONDS = 5.0
 _STRAGGLER_SECONDS = 1.0  # for a name's first answer, when there are other services to call
 
-# Another service may be tried after these kinds and rules. If all fail, the one that comes first
-# here is raised: an overload has a hint, media can be sent again to those that are up, and a lease
-# is lost only if every encoder says so.
 _UUID = "media.uuid_unknown"
-_PASSING = (OverloadedError, _UUID, UnavailableError, LeaseLostError, "version.feature_unsupported")
+# The error classes and rules after which another service is tried. If all fail, the error that
+# comes first here is raised: an overload says when to retry, media can be sent again to the
+# encoders that are up, and a lease is lost only if every encoder says so.
+_TRY_ANOTHER = (
+    OverloadedError,
+    _UUID,
+    UnavailableError,
+    LeaseLostError,
+    "version.feature_unsupported",
+)
 
 
 class Peer:
+    """One service, as a client sees it."""
+
     kind: ClassVar[str]
 
     def __init__(self, address: str, connections: Connections) -> None:
         self.address = address
         self._connections = connections
         self._down_until = 0.0
-        self._name: Name | None = None  # under which it was found
+        self._name: Name | None = None  # the DNS name under which it was found
 
     @property
     def is_down(self) -> bool:
-        """It failed a moment ago, so it is tried last, and not waited for."""
+        """Whether it failed a moment ago. If so, it is tried last, and not waited for."""
         return time.monotonic() < self._down_until
 
     def mark_down(self) -> None:
@@ -60,7 +68,7 @@ T = TypeVar("T")
 
 
 class Peers(Generic[P]):
-    """The services at a client's addresses. `argument` is how its caller gave them."""
+    """The services at a client's addresses. `argument` names the client's argument, for errors."""
 
     def __init__(
         self,
@@ -79,9 +87,9 @@ class Peers(Generic[P]):
                 name, port = connections.name(named[0]), named[1]
                 self._names[join_address(name.host, port)] = name, port
         self._current = self._fixed
-        self._records: list[Records] = []  # what that was made from
-        self._recent: list[P] = []  # held, so that a draining one is still found
-        # By name:port and address. One that has left lasts as long as a lease or a call holds it.
+        self._records: list[Records] = []  # what `_current` was made from
+        self._recent: list[P] = []  # keeps draining peers in `_found`
+        # By name:port and address. A peer that has left DNS stays while a lease or a call has it.
         self._found = weakref.WeakValueDictionary[tuple[str, str], P]()
         self._first_asked = math.inf
 
@@ -94,7 +102,7 @@ class Peers(Generic[P]):
             raise InvalidRequestError("argument.invalid", message)
 
     async def current(self, deadline: Deadline | None = None) -> list[P]:
-        """At least one. It waits only for a name's first answer, or if there is nobody to call."""
+        """The services to call: one or more. It waits for DNS at first, or if none is known."""
         self.require_address()
         if self._names and not await self._find(deadline or Deadline(None)):
             problems = (f"{at} ({name.records.problem})" for at, (name, _) in self._names.items())
@@ -103,7 +111,7 @@ class Peers(Generic[P]):
         return self._current
 
     async def holders(self, named: Collection[str], deadline: Deadline | None = None) -> list[P]:
-        """Those that leases at these addresses may be in, even if they have left DNS to drain."""
+        """The services that may hold leases naming these addresses, draining ones included."""
 
         def known() -> list[P]:
             found = [
@@ -136,7 +144,7 @@ class Peers(Generic[P]):
             if not is_known():
                 message = f"the resolver did not answer in time for {' or '.join(self._names)}"
                 raise DeadlineExceededError("rpc.deadline_exceeded", message)
-        # Or a client's first request would go elsewhere than other clients send it.
+        # Wait briefly for the other names, so that a first request is routed as later ones are.
         brief = self._first_asked + _STRAGGLER_SECONDS - time.monotonic()
         await until(
             lambda: all(name.records.asked_at > -math.inf for name in names),
@@ -145,6 +153,7 @@ class Peers(Generic[P]):
         return self._update()
 
     def _update(self) -> list[P]:
+        """Rebuild the list of services if any name's records have changed."""
         records = [name.records for name, _ in self._names.values()]
         if records == self._records:
             return self._current
@@ -167,7 +176,7 @@ class Peers(Generic[P]):
         if not (peer := self._found.get((authority, address))):
             peer = self._kind(address, self._connections.branch(authority))
             peer._name, self._found[authority, address] = self._names[authority][0], peer
-        peer._connections.aim(target)
+        peer._connections.retarget(target)
         return peer
 
 
@@ -191,13 +200,13 @@ async def first_to_answer(
     call: Callable[[P], Awaitable[T]],
     is_final: Callable[[MMHandoffError], bool] = lambda _: False,
 ) -> T:
-    """There must be a peer. After an error that `is_final`, no other is tried."""
+    """Make `call` on each peer until one succeeds, or an error `is_final`. `peers` is not empty."""
     failures: list[MMHandoffError] = []
     for peer in sorted(peers, key=lambda peer: peer.is_down):
         try:
             return await call(peer)
         except MMHandoffError as error:
-            if _kind_of(error) not in _PASSING or is_final(error):
+            if _kind_of(error) not in _TRY_ANOTHER or is_final(error):
                 raise
             failures.append(error)
             if isinstance(error, UnavailableError):
@@ -206,8 +215,8 @@ async def first_to_answer(
                 _log.warning(
                     "trying another %s after %s at %s", peer.kind, error.rule, peer.address
                 )
-    raise min(failures, key=lambda error: _PASSING.index(_kind_of(error)))
+    raise min(failures, key=lambda error: _TRY_ANOTHER.index(_kind_of(error)))
 
 
 def _kind_of(error: MMHandoffError) -> object:
-    return error.rule if error.rule in _PASSING else type(error)
+    return error.rule if error.rule in _TRY_ANOTHER else type(error)

@@ -1,4 +1,4 @@
-"""The SDK's prefill services: the calls on one, and the choice among several."""
+"""The SDK's calls on one prefill service, and the choice among several."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class PrefillPeer(Peer):
     def __init__(self, address: str, connections: Connections) -> None:
         super().__init__(address, connections)
         self.in_progress = 0  # this client's calls of Generate
-        # Random, or short-lived clients would all use the first.
+        # Starts at random, or short-lived clients would all choose the same service.
         self.chosen_at = -secrets.SystemRandom().random()
 
     async def info(self, timeout: float | None) -> prefill_pb2.PrefillServiceInfoResponse:
@@ -77,14 +77,11 @@ class Prefills:
     def __init__(self, addresses: str | Sequence[str] | None, connections: Connections) -> None:
         self.peers = Peers(PrefillPeer, addresses, "prefill", connections)
 
-    def require_address(self) -> None:
-        self.peers.require_address()
-
     async def any(self, call: Callable[[PrefillPeer], Awaitable[T]], deadline: Deadline) -> T:
         return await first_to_answer(await self.peers.current(deadline), call)
 
     async def check(self, handoff: Handoff, deadline: Deadline) -> None:
-        request = await _carrying(handoff, prefill_pb2.CheckRequest)
+        request = await _request_with(handoff, prefill_pb2.CheckRequest)
         await self.any(lambda peer: peer.check(request, deadline.left), deadline)
 
     async def generate(
@@ -95,19 +92,20 @@ class Prefills:
         emit: Emit,
         earlier_timings: Mapping[str, float],
     ) -> Answer:
-        """Until something has been sent, one that is lost, full or lacks a feature gives way.
+        """Generate on the least busy service.
 
-        If all of them are lost, they are tried once more.
+        Until the first delta, a service that is lost, full or lacks a feature gives way to the
+        next. If all of them are lost, they are tried once more.
         """
-        self.require_address()
+        self.peers.require_address()
         asked = Sampling.from_proto(sampling)
-        request = await _carrying(
+        request = await _request_with(
             handoff,
             prefill_pb2.GenerateRequest,
             sampling=sampling,
             required_features=features.of_sampling(asked),
         )
-        deltas: defaultdict[int, list[Delta]] = defaultdict(list)  # by answer, as are these
+        deltas: defaultdict[int, list[Delta]] = defaultdict(list)  # by the answer's index
         finishes: dict[int, prefill_pb2.Finish] = {}
 
         def take(response: prefill_pb2.GenerateResponse) -> None:
@@ -120,7 +118,7 @@ class Prefills:
             await first_to_answer(
                 _least_busy_first(await self.peers.current(deadline)),
                 lambda peer: peer.generate(request, deadline.left, take),
-                is_final=lambda error: bool(deltas) or not _is_its_own(error),
+                is_final=lambda error: bool(deltas) or not _is_prefills_own(error),
             )
 
         try:
@@ -138,14 +136,14 @@ class Prefills:
 
 
 def _least_busy_first(peers: Sequence[PrefillPeer]) -> list[PrefillPeer]:
-    """Equals take turns."""
+    """Services that are equally busy take turns."""
     order = sorted(peers, key=attrgetter("is_down", "in_progress", "chosen_at"))
     order[0].chosen_at = time.monotonic()
     return order
 
 
-def _is_its_own(error: MMHandoffError) -> bool:
-    """Prefill also passes on its encoder's failures, which another would meet too."""
+def _is_prefills_own(error: MMHandoffError) -> bool:
+    """False for an encoder's failure that prefill passed on: another service would meet it too."""
     return isinstance(error, OverloadedError) or error.rule in (*_LOST, _LACKING, "engine.dead")
 
 
@@ -153,6 +151,6 @@ def _new_stub(channel: grpc.aio.Channel) -> prefill_pb2_grpc.PrefillServiceAsync
     return prefill_pb2_grpc.PrefillServiceStub(channel)
 
 
-async def _carrying(handoff: Handoff, kind: type[M], **fields: Any) -> M:
+async def _request_with(handoff: Handoff, kind: type[M], **fields: Any) -> M:
     weight = weight_of(handoff) if isinstance(handoff, Handoff) else 0  # `to_proto` refuses it
     return await off_loop(weight, lambda: kind(handoff=wire.to_proto(handoff), **fields))

@@ -38,7 +38,7 @@ class ChatUpload:
 
 
 def read_chat(request: Request, local_files: bool = True) -> ChatUpload:
-    """Reads local files, so it blocks."""
+    """Turn a chat body into a `Chat` and its uploads. It reads local files, so it blocks."""
     body = known_fields(request)
     options = as_object(body.get("mm_processor_kwargs", {}), "mm_processor_kwargs")
     tools = as_list(body.get("tools", []), "tools")
@@ -66,7 +66,7 @@ def read_chat(request: Request, local_files: bool = True) -> ChatUpload:
 
 
 def weight_of_body(body: object) -> int:
-    """The work of `read_chat` on a snapshot, for `off_loop`. What may name a file is large."""
+    """An estimate of `read_chat`'s work, for `off_loop`. A string that may be a path is large."""
     weight, unseen = 0, [("", body)]
     while unseen and weight < LARGE:
         name, value = unseen.pop()

@@ -18,7 +18,11 @@ from mmhandoff.core.tensor import DTYPES, Array, InlineBytes
 
 
 def save(handoff: Handoff, path: str | os.PathLike[str]) -> None:
-    """Write a handoff whose rows are inline; see `fetch`. It need not be valid."""
+    """Write a handoff and its rows to one safetensors file.
+
+    The rows must be inline, so pass what the client's `fetch` returns. The handoff need not be
+    valid.
+    """
     if handoff.leases:
         message = "the rows are still on the encoder; save what client.fetch(handoff) returns"
         raise InvalidRequestError("argument.invalid", message)
@@ -43,7 +47,7 @@ def save(handoff: Handoff, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Handoff:
-    """Read what `save` wrote, with its rows inline. It is not checked."""
+    """Read a handoff that `save` wrote, with its rows inline. It does not call `check`."""
     try:
         return parse_saved(Path(path).read_bytes(), os.fspath(path))
     except OSError as error:

@@ -1,6 +1,6 @@
-"""A chat's files: their names, the encoder that each belongs to, and which of them are sent.
+"""A chat's files: their digests, the encoder that each is routed to, and which are uploaded.
 
-An encoder that leads a request is a caller of its peers, so it uses these too.
+An encoder that shares a request with its peers is their caller, so it uses this module too.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ from blake3 import blake3
 from xxhash import xxh3_64_digest
 
 from mmhandoff.client.local_file import LocalFile
-from mmhandoff.rpc.channels import UPLOAD_HEADER
 from mmhandoff.v1 import chat_pb2
 
 Upload = bytes | bytearray | memoryview | LocalFile
 
-_WANTED = "mmhandoff-wanted-bin"
+# The encoder's word that it will read the whole upload. Without it a refusal could arrive in the
+# middle of a write, and gRPC would then report the failed write and lose the refusal.
+_UPLOAD_HEADER = ("mmhandoff-upload", "go")
+_WANTED = "mmhandoff-wanted-bin"  # one bit for each upload; absent if all are wanted
 _MESSAGE_BYTES = 1 << 20
 
 
@@ -26,34 +28,37 @@ def digest_of(data: Upload) -> bytes:
 
 
 def files_of(part: chat_pb2.Part) -> Sequence[chat_pb2.MediaFile]:
-    """There are none in text, or in frames that come as pixels."""
+    """The part's media files. Text has none, nor have frames that come as pixels."""
     kind = part.WhichOneof("kind")
     return [getattr(part, kind)] if kind in ("image", "video", "audio") else part.frames.files
 
 
 def name_of(part: chat_pb2.Part) -> bytes:
-    """What a caller knows of an item before any encoder has seen it, and so what picks its home."""
+    """The key by which an item is routed: its uuid, or else its URL, or else its digest."""
     first = next(iter(files_of(part)), chat_pb2.MediaFile())
     return (part.uuid or first.url).encode() or first.digest or part.frames.digest
 
 
 def ranked(name: bytes, addresses: Iterable[str]) -> list[str]:
-    """Its home first. By rendezvous hashing, an encoder that leaves moves only its own items."""
+    """The encoders in order of preference for the item with this name. The first is its home.
+
+    This is rendezvous hashing, so when an encoder leaves, only its own items move.
+    """
     short = xxh3_64_digest(name)  # a URL may be long
     return sorted(addresses, key=lambda address: xxh3_64_digest(short + address.encode()))
 
 
 def asking_for(is_wanted: Sequence[bool]) -> list[tuple[str, str | bytes]]:
-    """The response headers by which an encoder asks for these of the uploads."""
+    """The response headers by which an encoder asks for the uploads that it lacks."""
     if all(is_wanted):
-        return [UPLOAD_HEADER]
+        return [_UPLOAD_HEADER]
     bits = sum(1 << index for index, wanted in enumerate(is_wanted) if wanted)
-    return [UPLOAD_HEADER, (_WANTED, bits.to_bytes(-(-len(is_wanted) // 8), "little"))]
+    return [_UPLOAD_HEADER, (_WANTED, bits.to_bytes(-(-len(is_wanted) // 8), "little"))]
 
 
 def asked_for(uploads: Sequence[Upload], headers: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
-    """The data of each message that those headers ask for."""
-    if UPLOAD_HEADER not in (headers := tuple(headers)):
+    """The uploads that the headers of `asking_for` ask for, cut into messages."""
+    if _UPLOAD_HEADER not in (headers := tuple(headers)):
         return
     given = dict(headers).get(_WANTED)
     bits = -1 if given is None else int.from_bytes(given, "little")

@@ -20,8 +20,15 @@ _TOKEN = re.compile(r"[!-~]{1,4096}")
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
-    ca: File | None = None  # signs the certificates of servers. None: the system's roots
-    cert: File | None = None  # one's own, for a server that asks for it
+    """TLS settings, as paths of PEM files.
+
+    Attributes:
+        ca: The authority that signs the services' certificates. None: the system's roots.
+        cert, key: The caller's own certificate and key, for a service that asks for them.
+    """
+
+    ca: File | None = None
+    cert: File | None = None
     key: File | None = None
 
     def __post_init__(self) -> None:
@@ -52,7 +59,7 @@ def _pem(file: File | None) -> bytes | None:
 
 
 def read_tokens(file: str | os.PathLike[str] | None) -> list[str]:
-    """One a line, so that an old and a new one can both be accepted for a time."""
+    """A file has one token a line, so that an old and a new one can overlap for a time."""
     if file is None:
         return []
     name = repr(os.fspath(file))

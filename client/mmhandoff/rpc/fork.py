@@ -45,6 +45,7 @@ def require_grpc() -> None:
 
 
 def opened(open_channel: Callable[[], grpc.aio.Channel]) -> grpc.aio.Channel:
+    """Open a channel and keep track of it, so that a fork knows that gRPC is running."""
     global _has_started, _was_running
     require_grpc()
     _channels.add(channel := open_channel())
@@ -69,7 +70,11 @@ def _is_running() -> bool:
 
 
 def _before() -> None:
-    """gRPC takes a moment to stop after its last channel. It is not waited for in vain twice."""
+    """Note whether gRPC is running as the process forks.
+
+    gRPC takes a moment to stop after its last channel, so this waits for it, unless it was still
+    running at the previous fork.
+    """
     global _was_running
     if _channels and _channels <= _closed:
         gc.collect()  # an error that was caught keeps its channel, in a cycle
@@ -82,8 +87,8 @@ def _before() -> None:
 def _in_child() -> None:
     global _has_lost_grpc
     _has_lost_grpc |= _was_running
-    # Freeing one would wait for the lost threads, or close the parent's connection. A list would
-    # not keep them as the interpreter exits.
+    # The channels are leaked on purpose: freeing one would wait for the lost threads, or close the
+    # parent's connection. Holding them in a list would still free them as the interpreter exits.
     for channel in _channels:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
 

@@ -29,6 +29,7 @@ def is_tracing() -> bool:
 
 
 def outgoing(token: str | None) -> Metadata:
+    """The metadata for a call that is made now."""
     headers: dict[str, str] = {}
     if context.get_current():
         propagate.inject(headers)

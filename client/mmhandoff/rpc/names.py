@@ -31,20 +31,20 @@ _LOCALHOST = ip_address("127.0.0.1"), ip_address("::1")  # RFC 6761: no resolver
 
 @dataclass(frozen=True)
 class Records:
-    """Replaced whole, so that any thread can read it."""
+    """What DNS has said of a name. It is replaced whole, so that any thread can read it."""
 
     present: tuple[IP, ...] = ()  # in order, IPv4 first
     left_at: Mapping[IP, float] = field(default_factory=dict)
-    asked_at: float = -math.inf  # when the latest lookup to have ended began
-    problem: str = "no answer yet"  # that lookup's, if it had one
+    asked_at: float = -math.inf  # when the latest finished lookup began
+    problem: str = "no answer yet"  # why that lookup failed, or empty
 
     def is_recent(self, ip: IP) -> bool:
-        """It is present, or may still be draining."""
+        """Whether the address is present, or left so recently that it may still be draining."""
         left_at = self.left_at.get(ip, -math.inf)
         return ip in self.present or time.monotonic() - left_at < _GRACE_SECONDS
 
     def services(self, port: int) -> dict[str, str]:
-        """The address of each, and the target by which gRPC dials it.
+        """Each service's address, and the target by which gRPC dials it.
 
         DNS does not say which IPv6 record is the same host as which IPv4 one, so only one family
         counts. With a single host there is no doubt, and it may listen on either.
@@ -57,7 +57,7 @@ class Records:
 
 
 def target_of(ips: Sequence[IP], port: int) -> str:
-    """gRPC takes the first of them that connects. A list must be written in one family."""
+    """A target for which gRPC uses the first IP that connects. A list must be of one family."""
     if len(ips) == 1:
         return join_address(str(ips[0]), port)
     hosts = (f"::ffff:{ip}" if ip.version == 4 else str(ip) for ip in ips)
@@ -65,16 +65,17 @@ def target_of(ips: Sequence[IP], port: int) -> str:
 
 
 class Name:
-    """It has a thread of its own, as a lookup cannot be cancelled and a loop's pool is waited for.
+    """A DNS name whose `records` are kept current by a thread.
 
-    The thread ends with `stop`, or once nothing refers to the name.
+    The thread is its own, because a lookup cannot be cancelled and an event loop waits for its pool
+    when it closes. The thread ends with `stop`, or once nothing refers to the name.
     """
 
     def __init__(self, host: str) -> None:
         self.host = host
         self._is_followed = host.lower() != "localhost"
         self.records = Records() if self._is_followed else Records(_LOCALHOST, {}, math.inf, "")
-        # By process, since a fork drops the thread. Each wakes it.
+        # The event that wakes the thread, by process id, since a fork drops the thread.
         self._wanted: dict[int, threading.Event] = {}
 
     def follow(self) -> None:
@@ -137,7 +138,10 @@ def _resolve(host: str) -> tuple[tuple[IP, ...] | None, str]:
 
 
 async def until(condition: Callable[[], object], timeout: float | None = None) -> None:
-    """Or until the time is up. Polling leaves nothing behind, on any loop or after a fork."""
+    """Wait until `condition()` is true or the time is up.
+
+    It polls, which works on any loop and after a fork, and leaves no waiter to clean up.
+    """
     give_up, pause = time.monotonic() + (math.inf if timeout is None else timeout), 0.001
     while not condition() and (left := give_up - time.monotonic()) > 0:
         await asyncio.sleep(min(pause, left))

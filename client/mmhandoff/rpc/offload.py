@@ -8,8 +8,6 @@ from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.tensor import InlineBytes
 from mmhandoff.v1 import handoff_pb2
 
-__all__ = ["LARGE", "off_loop", "weight_of"]
-
 _T = TypeVar("_T")
 
 LARGE = 128 << 10  # bytes; below this, going to a thread and back costs more than the work
@@ -19,7 +17,7 @@ _PART_WEIGHT = 1024  # of an item, a run, a frame group or an extension: each is
 
 
 async def off_loop(num_bytes: int, function: Callable[..., _T], *args: object) -> _T:
-    """`function(*args)`, which goes through about `num_bytes`: here if few, else on a thread.
+    """Call `function(*args)`: on the loop if `num_bytes` of work is small, and else on a thread.
 
     Cancelling the caller does not stop the thread.
     """
@@ -29,7 +27,7 @@ async def off_loop(num_bytes: int, function: Callable[..., _T], *args: object) -
 
 
 def weight_of(handoff: Handoff | handoff_pb2.Handoff) -> int:
-    """The work of converting or checking it, for `off_loop`. For a message, add its size."""
+    """The work of converting or checking a handoff, in bytes. For a message, add its size."""
     weight = _TOKEN_WEIGHT * len(handoff.token_ids) + _PART_WEIGHT * len(handoff.extensions)
     for item in handoff.items:
         if weight >= LARGE:

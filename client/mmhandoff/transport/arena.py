@@ -29,8 +29,8 @@ from mmhandoff.core.errors import (
     UnavailableError,
 )
 from mmhandoff.core.tensor import DTYPES, Array, TensorHandle
+from mmhandoff.transport.address_space import AddressSpace
 from mmhandoff.transport.budget import WaitingLine
-from mmhandoff.transport.placement import Placement
 from mmhandoff.transport.ranges import Range
 from mmhandoff.transport.segment import Segment
 from mmhandoff.transport.threads import run_to_end
@@ -45,6 +45,8 @@ _SPAN_FACTOR = 4
 
 @dataclass(eq=False)
 class Slot:
+    """One item's memory: a header that ends with `generation`, then the rows at `offset`."""
+
     start: int
     stop: int
     generation: int
@@ -70,7 +72,7 @@ def view(memory: mmap.mmap | bytes, offset: int, handle: TensorHandle) -> Array:
 
 
 class Twin(Protocol):
-    """Memory elsewhere, with a copy of each slot at the same offset."""
+    """A second memory, such as a GPU's, with a copy of each slot at the same offset."""
 
     def stamp(self, slot: Slot, generation: int) -> None: ...
 
@@ -78,7 +80,9 @@ class Twin(Protocol):
 
 
 class Arena:
-    """For one event loop. With a `segment` of `span_for` bytes, slots lie there while it has room.
+    """Slots within a budget of `size` bytes, for one event loop.
+
+    With a `segment` of `span_for` bytes, slots lie in that shared memory while it has room.
 
     A `dense` arena keeps every slot within the first `size` bytes and gives no page back, as a twin
     and NIXL need. There a claim needs a gap between the held slots, and not only free bytes.
@@ -93,7 +97,7 @@ class Arena:
         dense: bool = False,
     ) -> None:
         self.size = size
-        self.used_bytes = 0  # the cached included
+        self.used_bytes = 0  # includes `cached_bytes`
         self.cached_bytes = 0
         self.twin: Twin | None = None
         self._segment = segment
@@ -104,7 +108,7 @@ class Arena:
             self._private.madvise(mmap.MADV_HUGEPAGE, 0, size)
         self._wait_seconds = wait_seconds
         self._line = WaitingLine(size)
-        self._placement = Placement(self._span)
+        self._addresses = AddressSpace(self._span)
         self._slots: dict[int, Slot] = {}  # by start
         self._cached: OrderedDict[Slot, Callable[[], object]] = OrderedDict()  # oldest first
         self._cached_starts: list[int] = []  # sorted
@@ -112,6 +116,7 @@ class Arena:
 
     @staticmethod
     def span_for(size: int, dense: bool) -> int:
+        """The bytes of address space to map for a budget of `size`."""
         return size if dense or _are_addresses_limited() else size * _SPAN_FACTOR
 
     @property
@@ -125,6 +130,7 @@ class Arena:
 
     @staticmethod
     def size_for(sizes: Iterable[int]) -> int:
+        """The bytes that slots for tensors of these sizes take, with headers and alignment."""
         return sum(_HEADER_BYTES + size + -size % _HEADER_BYTES for size in sizes)
 
     def require_room(self, sizes: Sequence[int]) -> None:
@@ -195,9 +201,9 @@ class Arena:
             self._stamp(slot, slot.generation)
 
     def shrink(self, slot: Slot, num_bytes: int) -> None:
-        """Of a slot that is not cached."""
+        """Give back the end of a slot, which must not be cached."""
         if (stop := slot.start + self.size_for([num_bytes])) < slot.stop:
-            self._placement.vacate(stop, slot.stop)
+            self._addresses.vacate(stop, slot.stop)
             self.used_bytes -= slot.stop - stop
             slot.stop = stop
             self._line.recount(slot, slot.num_bytes)
@@ -210,16 +216,16 @@ class Arena:
                 self._stamp(slot, 0)
         self.uncache(slot)
         del self._slots[slot.start]
-        self._placement.vacate(slot.start, slot.stop)
+        self._addresses.vacate(slot.start, slot.stop)
         self.used_bytes -= slot.num_bytes
         self._line.recount(slot, 0)
 
     def cache(self, slot: Slot, evict: Callable[[], object]) -> None:
-        """Make it the newest of the slots that nobody needs. `evict` must call `free` at once."""
+        """Keep a slot that nobody needs, as the newest in the LRU. `evict` frees it at once."""
         self.uncache(slot)
         self._cached[slot] = evict
         insort(self._cached_starts, slot.start)
-        self._placement.unheld.add(slot.start, slot.stop)
+        self._addresses.unheld.add(slot.start, slot.stop)
         self.cached_bytes += slot.num_bytes
         self._line.recount(slot, 0)
 
@@ -227,7 +233,7 @@ class Arena:
         if slot in self._cached:
             del self._cached[slot]
             del self._cached_starts[bisect_left(self._cached_starts, slot.start)]
-            self._placement.unheld.remove(slot.start, slot.stop)
+            self._addresses.unheld.remove(slot.start, slot.stop)
             self.cached_bytes -= slot.num_bytes
 
     def evict_oldest(self) -> None:
@@ -242,7 +248,10 @@ class Arena:
         return [self.size_for([size]) for size in sizes]
 
     def _avoiding(self, kept: Sequence[Slot], ahead: int) -> list[Range]:
-        """With no addresses to spare, a claim that is passed must be left a gap, not just bytes."""
+        """The ranges that a claim must stay out of: the `kept` slots, and room for a waiting claim.
+
+        With no addresses to spare, a claim that is passed needs a gap of `ahead`, not just bytes.
+        """
         places = [(slot.start, slot.stop) for slot in kept]
         return [*places, (0, ahead)] if self._span == self.size else places
 
@@ -250,10 +259,13 @@ class Arena:
         held_bytes = self.used_bytes - self.cached_bytes + sum(slot.num_bytes for slot in kept)
         if held_bytes + sum(lengths) > self.size:
             return None
-        return self._placement.pack(lengths, self._avoiding(kept, ahead))
+        return self._addresses.pack(lengths, self._avoiding(kept, ahead))
 
     def _are_in_the_way(self, kept: Sequence[Slot], lengths: Sequence[int]) -> bool:
-        return bool(kept) and Placement(self._span).pack(lengths, self._avoiding(kept, 0)) is None
+        """Whether the `kept` slots would leave no gap even in an otherwise empty arena."""
+        return (
+            bool(kept) and AddressSpace(self._span).pack(lengths, self._avoiding(kept, 0)) is None
+        )
 
     def _take(self, lengths: Sequence[int], kept: Sequence[Slot], ahead: int) -> list[Slot] | None:
         if not lengths:
@@ -262,13 +274,13 @@ class Arena:
             return None
         for slot in kept:  # they are about to be used, and the oldest go first
             self._cached.move_to_end(slot)
-        # In a dense arena this would free bytes here and there, and then a run as well.
+        # Not in a dense arena, where it would evict scattered slots and still leave no gap.
         while self._span > self.size and self.used_bytes + sum(lengths) > self.size:
             self.evict_oldest()
         oldest = [slot.start for slot in islice(self._cached, len(lengths) + 3)]
-        starts = self._placement.place(lengths, self._avoiding(kept, ahead), oldest) or packed
+        starts = self._addresses.place(lengths, self._avoiding(kept, ahead), oldest) or packed
         slots = [self._occupy(at, at + length) for at, length in zip(starts, lengths, strict=True)]
-        if pages := self._placement.cool(self.size - self.used_bytes):
+        if pages := self._addresses.cool(self.size - self.used_bytes):
             self._give_back(pages)
         return slots
 
@@ -277,14 +289,14 @@ class Arena:
             if (below := self._slots[self._cached_starts[index - 1]]).stop <= start:
                 break
             self._evict(below)
-        self._placement.occupy(start, stop)
+        self._addresses.occupy(start, stop)
         self.used_bytes += stop - start
         self._generation += 1
         self._slots[start] = Slot(start, stop, self._generation, self._private)
         return self._slots[start]
 
     def _give_back(self, pages: Sequence[Range]) -> None:
-        """A stamp there then reads as 0, which is as stale as `free` left it."""
+        """Return pages to the kernel. A stamp there then reads as 0, just as `free` left it."""
         if self._segment:
             self._segment.punch(pages)
         for start, stop in pages:

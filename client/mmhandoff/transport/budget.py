@@ -10,6 +10,8 @@ from typing import Protocol
 
 
 class Holder(Protocol):
+    """Whatever holds granted bytes: an arena's slot, or a `Share`."""
+
     @property
     def num_bytes(self) -> int: ...
 
@@ -25,8 +27,9 @@ class _Claim:
 class WaitingLine:
     """Claims on `size` bytes, served in order of arrival. For one event loop.
 
-    A claim may pass a blocked one while all that has passed it leaves that one its room. So small
-    claims do not wait, and a large one waits only for what was held or claimed before it came.
+    A later claim may pass a blocked one, provided that all the claims that have passed it still
+    leave it room. So small claims do not wait, and a large one waits only for what was held or
+    claimed before it came.
     """
 
     def __init__(self, size: int) -> None:
@@ -54,9 +57,10 @@ class WaitingLine:
         take: Callable[[int], Iterable[Holder] | None],
         timeout: float | None,
     ) -> bool:
-        """Call `take` in turn until it gives what now holds the bytes. False if time ran out.
+        """Wait in turn until `take` succeeds. False if the time ran out first.
 
-        `take` is told the largest need among the claims that it would pass.
+        `take` returns the new holders of the bytes, or None if they do not fit yet. It is told the
+        largest need among the claims that it would pass.
         """
         claim = _Claim(need, take, asyncio.get_running_loop().create_future())
         self._claims[claim] = None
@@ -141,6 +145,8 @@ class Budget:
 
 
 class Share:
+    """The bytes of a `Budget` that one task holds."""
+
     def __init__(self, budget: Budget) -> None:
         self.num_bytes = 0
         self._budget = budget

@@ -125,7 +125,7 @@ class CudaIpcReceiver(InPlace):
         async for block in incoming.blocks:
             incoming.advance(block.rows.stop)
 
-    def close_the_idle(self) -> None:
+    def close_idle_handles(self) -> None:
         for handle, opened in list(self._opened.items()):
             if opened.num_readers or time.monotonic() - opened.last_used < _IDLE_SECONDS:
                 continue

@@ -1,4 +1,4 @@
-"""The reader's end of a call that gives rows."""
+"""The reader's end of a Fetch or Assist call."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class RowStream:
         self._call.cancel()
 
     async def held(self) -> encoder_pb2.HeldTensor:
-        """Reads the first message."""
+        """The first message, which describes the tensor."""
         return (await self._read())[0].held
 
     async def blocks(self) -> AsyncIterator[Block]:

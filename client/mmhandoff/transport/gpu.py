@@ -9,14 +9,14 @@ from typing import Any
 
 from mmhandoff.core.errors import InvalidRequestError, UnavailableError
 
-HANDLE_BYTES = 64
+_HANDLE_BYTES = 64
 _DEFAULT_STREAM = 0  # the one that torch uses, so a copy waits for the kernels before it
 # After these faults, a process can make no further use of its GPU.
 _LASTING = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 
 
 class Gpu:
-    """It uses the device's primary context, as torch does, so their addresses mean the same."""
+    """One device. It uses the primary context, as torch does, so their addresses are the same."""
 
     def __init__(self, ordinal: int) -> None:
         try:
@@ -41,16 +41,16 @@ class Gpu:
             raise InvalidRequestError("setting.invalid", message) from None
 
     def allocate(self, num_bytes: int) -> tuple[int, bytes]:
-        """Its address, and the handle by which another process opens it. It lasts for life."""
+        """Memory that is never freed: its address, and the handle by which others open it."""
         with self._current():
             [address] = self._call("cuMemAlloc", num_bytes)
             [handle] = self._call("cuIpcGetMemHandle", address)
-        return int(address), ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
+        return int(address), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
     def open(self, exported: bytes) -> range:
         """The addresses, in this process, of another's allocation."""
         handle = self._driver.CUipcMemHandle()
-        ctypes.memmove(handle.getPtr(), exported.ljust(HANDLE_BYTES), HANDLE_BYTES)
+        ctypes.memmove(handle.getPtr(), exported.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
         from_any_gpu = self._driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
         with self._current():
             [address] = self._call("cuIpcOpenMemHandle", handle, from_any_gpu)
@@ -67,7 +67,7 @@ class Gpu:
             self._call("cuIpcCloseMemHandle", addresses.start)
 
     def copy(self, target: int, source: int, num_bytes: int, *, at_once: bool = False) -> None:
-        """Between any two addresses, of host or device. `at_once` does not wait for the model."""
+        """Copy between host or device addresses. `at_once` does not wait for the model."""
         stream = self._own_stream if at_once else _DEFAULT_STREAM
         guard = next((each for at, each in self._guards.copy().items() if source in at), None)
         with self._current():

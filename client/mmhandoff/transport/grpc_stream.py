@@ -46,6 +46,7 @@ class GrpcReceiver:
     def __init__(self) -> None:
         # glibc returns free memory to the system once it has twice the largest block freed so far.
         # gRPC takes and frees three blocks for each message, and would fault in every page anew.
+        # Allocating and freeing one large block here raises that threshold.
         bytes(_KEPT_BYTES // 2)
 
     def reaches(self, location: tensor_pb2.Location) -> bool:
@@ -74,9 +75,8 @@ def parse(message: bytes) -> tuple[encoder_pb2.FetchResponse, bytes | memoryview
             if found := _find_rows(message[:_HEAD_BYTES], len(message)):
                 fields, start = found
                 description = _BLOCK_TAG + _varint(len(fields)) + fields
-                return encoder_pb2.FetchResponse.FromString(description), memoryview(message)[
-                    start:
-                ]
+                response = encoder_pb2.FetchResponse.FromString(description)
+                return response, memoryview(message)[start:]
     response = encoder_pb2.FetchResponse.FromString(message)
     return response, response.block.data
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mmhandoff.rpc.channels import KEEPALIVE_SECONDS, EncoderChannels
+import grpc
+
+from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import Tls, channel_credentials, read_tokens
+from mmhandoff.rpc.encoder_channels import EncoderChannels
 from mmhandoff.transport.arena import Arena
 from mmhandoff.transport.bulk_socket import BulkReceiver
 from mmhandoff.transport.cuda_ipc import CudaIpcReceiver
@@ -17,15 +20,26 @@ from mmhandoff.transport.gpu import Gpu
 from mmhandoff.transport.grpc_stream import GrpcReceiver
 from mmhandoff.transport.interface import Receiver
 from mmhandoff.transport.nixl import NixlReceiver, starting_nixl
-from mmhandoff.transport.reader import Intake
 from mmhandoff.transport.shared_memory import SharedMemoryReceiver
 
 _SWEEP_SECONDS = 2.0
 
 
+@dataclass(frozen=True)
+class Intake:
+    """What a process's readers share."""
+
+    channel_for: Callable[[str], grpc.aio.Channel]  # raises for an encoder that is not allowed
+    receivers: Sequence[Receiver]  # best first
+    buffers: Arena
+    token: str | None = field(default=None, repr=False)  # shown to encoders
+    gpu: Gpu | None = None  # for an engine that takes rows by `copy_to`
+    admit: Callable[[str], Awaitable[None]] | None = None  # of an address, before `channel_for`
+
+
 @dataclass(frozen=True, kw_only=True)
 class IntakeSettings:
-    """Mostly the prefill flags of the same names, as JSON values, for other processes."""
+    """Mostly the prefill flags of the same names, as JSON values, to pass to other processes."""
 
     max_held_bytes: int = 4 << 30
     reserve_seconds: float = 10.0
@@ -43,14 +57,14 @@ class IntakeSettings:
 
 
 def open_intake(settings: IntakeSettings, resources: ExitStack) -> Intake:
-    """For the running loop, until `resources` is closed. Receivers are best first."""
+    """An `Intake` for the running loop, which lasts until `resources` is closed."""
     buffers = Arena(settings.max_held_bytes, wait_seconds=settings.reserve_seconds)
     shared = SharedMemoryReceiver(Path(settings.shm_dir), settings.shm_checksums)
     receivers: list[Receiver] = [shared]
-    sweeps = [shared.forget_the_dead]
+    sweeps = [shared.drop_dead_segments]
     if gpu := None if settings.gpu is None else Gpu(settings.gpu):
         receivers.insert(0, on_device := CudaIpcReceiver(gpu))
-        sweeps.append(on_device.close_the_idle)
+        sweeps.append(on_device.close_idle_handles)
     resources.callback(asyncio.create_task(_repeat(sweeps)).cancel)
     if settings.nixl or settings.transport == NixlReceiver.name:
         with starting_nixl():

@@ -1,7 +1,8 @@
 """A transport is a `Sender` in the encoder and a `Receiver` in the reader, with one name.
 
-Every transfer begins with a Fetch call, which confirms the lease, pins the rows, and carries any
-failure. Transports differ only in how the bytes then move.
+Every transfer begins with a Fetch call, which confirms the lease and carries any failure. While it
+is open it is a pin: the encoder keeps the rows, even if their lease ends. Transports differ only in
+how the bytes then move.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ _BLOCK_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Outgoing:
+    """One Fetch call, as a sender sees it."""
+
     rows: Array  # the whole tensor
     ready: AsyncIterator[range]  # the rows asked for, a stretch at a time, as they become final
     checksums: bool  # wanted even where they are optional
@@ -53,7 +56,7 @@ class Sender(Protocol):
     name: str
 
     def locate(self, slot: Slot) -> tensor_pb2.Location | None:
-        """What a reader needs to be told, or None if there is nothing or no way."""
+        """Where a reader can find the slot. None if this transport needs or has no location."""
 
     def send(
         self, held: encoder_pb2.HeldTensor, outgoing: Outgoing
@@ -70,13 +73,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Incoming:
+    """One Fetch call, as a receiver sees it."""
+
     held: encoder_pb2.HeldTensor
     location: tensor_pb2.Location
     blocks: AsyncIterator[Block]  # the rest of the Fetch stream; ends with the last row asked for
     rows: range
     into: Array  # the whole tensor
     advance: Callable[[int], object]  # call it with the row up to which `into` is verified
-    awaited: Callable[[], int]  # no `advance` short of this row is urgent; for any thread
+    awaited: Callable[[], int]  # the row that the reader is waiting for; safe on any thread
 
 
 @dataclass(frozen=True)

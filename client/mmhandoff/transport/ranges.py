@@ -18,6 +18,7 @@ class Ranges:
         self._insert(0, size)
 
     def around(self, address: int) -> Range | None:
+        """The range that holds `address`, if any does."""
         index = bisect_right(self._starts, address) - 1
         if index < 0 or self._stops[start := self._starts[index]] <= address:
             return None
@@ -57,7 +58,7 @@ class Ranges:
         self._insert(start, stop)
 
     def remove(self, start: int, stop: int) -> list[Range]:
-        """Gives the parts that were in the set."""
+        """Take these bytes out, and return the parts that were in the set."""
         parts = self.within(start, stop)
         for low, high in parts:
             whole = self._delete(self._starts[bisect_right(self._starts, low) - 1])

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,6 @@ from functools import partial
 from itertools import starmap
 from typing import TypeVar
 
-import grpc
 import numpy as np
 
 from mmhandoff.core.checked import CheckedHandoff
@@ -30,9 +29,9 @@ from mmhandoff.core.tensor import ROW_DTYPES, Array, Lease
 from mmhandoff.core.window import Window
 from mmhandoff.rpc.offload import LARGE
 from mmhandoff.transport import cuda_ipc, grpc_stream
-from mmhandoff.transport.arena import Arena, Slot
+from mmhandoff.transport.arena import Slot
 from mmhandoff.transport.fetch_call import FetchCall
-from mmhandoff.transport.gpu import Gpu
+from mmhandoff.transport.intake import Intake
 from mmhandoff.transport.interface import Incoming, InPlace, Mapped, Receiver
 from mmhandoff.transport.threads import finish_or_drop, outlast, run_to_end
 from mmhandoff.v1 import encoder_pb2, tensor_pb2
@@ -40,22 +39,10 @@ from mmhandoff.v1 import encoder_pb2, tensor_pb2
 _log = logging.getLogger("mmhandoff.transport")
 # One thread, since each thread's allocator would keep a window's worth of memory for itself.
 _GATHERER = ThreadPoolExecutor(1, thread_name_prefix="gather")
-_MOST_LENT_BYTES = 64 << 20  # at once, so that a step can begin while the rest is copied
+_MOST_LENT_BYTES = 64 << 20  # per yield of `lend`, so that a step need not wait for the rest
 
 _Route = tuple[Receiver, tensor_pb2.Location]
 _Reader = TypeVar("_Reader", bound="RowReader")
-
-
-@dataclass(frozen=True)
-class Intake:
-    """What a process's readers share."""
-
-    channel_for: Callable[[str], grpc.aio.Channel]  # raises for an encoder that is not allowed
-    receivers: Sequence[Receiver]  # best first
-    buffers: Arena
-    token: str | None = field(default=None, repr=False)  # shown to encoders
-    gpu: Gpu | None = None  # for an engine that takes rows by `copy_to`
-    admit: Callable[[str], Awaitable[None]] | None = None  # of an address, before `channel_for`
 
 
 @dataclass(eq=False)
@@ -79,7 +66,11 @@ def _is_usable(route: _Route) -> bool:
 
 
 class RowReader:
-    """Entering it confirms every content key with its lease. Leaving it ends pins and buffers."""
+    """Reads the rows of one handoff, as an async context manager.
+
+    Entering it confirms every content key with its lease. Leaving it ends its pins and frees its
+    buffers.
+    """
 
     def __init__(self, checked: CheckedHandoff, intake: Intake, timeout: float | None = None):
         self.fetched_bytes: Counter[str] = Counter()  # by transport, in order of first use
@@ -130,6 +121,7 @@ class RowReader:
                 await outlast(self._fetching)
 
     async def gather(self, window: Window) -> Array:
+        """`window.gather`, once the window's rows have arrived."""
         rows = await self.read(window)
         if max(self._checked.num_tokens, len(window.token_ids)) * self._row_bytes < LARGE:
             step = window.gather(rows)
@@ -140,7 +132,7 @@ class RowReader:
 
     @property
     def is_on_device(self) -> bool:
-        """If so, only `copy_to` gives the rows."""
+        """Whether any item is read from GPU memory. If so, only `copy_to` gives the rows."""
         return any(each.routes[0][0].name == cuda_ipc.NAME for each in self._transfers.values())
 
     async def copy_to(self, window: Window, address: int) -> None:
@@ -195,7 +187,7 @@ class RowReader:
 
     def credit_waits(self, waits: Mapping[str, float]) -> None:
         for stage, seconds in waits.items():
-            if seconds > 0:  # a 0.1.0 SDK would write a `vision` of 0 over the encoder's
+            if seconds > 0:  # a 0.1.0 SDK would overwrite the encoder's `vision` time with 0
                 self.waits[stage] = self.waits.get(stage, 0) + seconds
 
     async def _wait_until(self, transfer: _Transfer, row: int, task: asyncio.Task[None]) -> None:
@@ -212,7 +204,7 @@ class RowReader:
         self.count_wait(began)
 
     def count_wait(self, began: float) -> None:
-        """From then until now, less what a wait for another item has counted."""
+        """Add the time since `began` to `waits`, by cause. Waits that overlap count once."""
         began, now = max(began, self._counted_until), time.monotonic()
         self._counted_until = now
         ends = {"buffer": self._buffered_at, "vision": self._final_at, "fetch": now}
@@ -288,7 +280,7 @@ class RowReader:
             await self._resume(transfer, call.rows.stop, error)
 
     async def _resume(self, transfer: _Transfer, stop: int, error: MMHandoffError) -> None:
-        """Once, from the last verified row, and by the next transport if there is one."""
+        """Retry once from the last verified row, by the next transport if there is one."""
         if transfer.mapped:
             raise error
         transfer.routes = transfer.routes[1:] or transfer.routes

@@ -1,4 +1,4 @@
-"""Shared-memory segments: making one, mapping another's, and removing those of the dead.
+"""Shared-memory segments: making one, mapping another's, and removing those whose owners ended.
 
 An owner holds a lock on its segment for life. The kernel drops it however the owner ends, and it
 means the same in every container, which a process id does not.
@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mmhandoff.transport.placement import page_above, page_below
+from mmhandoff.transport.address_space import page_above, page_below
 from mmhandoff.transport.ranges import Range, Ranges
 
 _log = logging.getLogger("mmhandoff.transport")
@@ -58,7 +58,7 @@ class Segment:
             raise
 
     def span_for(self, size: int) -> int:
-        """How much of it to use for `size` bytes of slots."""
+        """How many of the segment's addresses an arena with a budget of `size` should use."""
         if not size <= self._free_bytes() < size + 2 * _SPARE_BYTES:
             return len(self.memory)
         # It could punch no holes here, so slots that were spread would fill the folder.
@@ -69,7 +69,7 @@ class Segment:
         return size
 
     def is_backed(self, start: int, stop: int) -> bool:
-        """If so, there is no need to wait for `back`."""
+        """Whether these bytes can be used now, with no wait for `back`."""
         return not (self._punching and not self._punching.done()) and not self._lacking(start, stop)
 
     def back(self, start: int, stop: int) -> bool:
@@ -90,7 +90,7 @@ class Segment:
             return self._backed.missing(page_below(start), min(page_above(stop), len(self.memory)))
 
     def _back(self, start: int, stop: int) -> bool:
-        # Only what is lacking: when tmpfs fails, it drops every untouched page that was asked for.
+        # Ask only for what is lacking: on failure, tmpfs drops every untouched page of a request.
         lacking = self._lacking(start, stop)
         try:
             needed = sum(high - low for low, high in lacking)

@@ -75,8 +75,8 @@ class SharedMemoryReceiver(InPlace):
                 verify_checksum(data, block.checksum, block.rows)
             incoming.advance(block.rows.stop)
 
-    def forget_the_dead(self) -> None:
-        """A mapping would keep an ended encoder's memory allocated. Views in use outlive this."""
+    def drop_dead_segments(self) -> None:
+        """Unmap ended encoders' segments, to free their memory. Views in use stay valid."""
         segment.reclaim(self._folder)
         for name in [name for name in self._segments if not (self._folder / name).exists()]:
             del self._segments[name]

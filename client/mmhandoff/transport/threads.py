@@ -25,7 +25,7 @@ async def run_to_end(work: Callable[[], T], interrupt: Callable[[], object] = la
 
 
 async def finish_or_drop(work: Future[T]) -> T:
-    """For another pool's work. If cancelled, drop it if it is still queued, or else wait for it."""
+    """Await work on another pool. If cancelled, drop it if it is queued, or else wait for it."""
     future = asyncio.wrap_future(work)
     try:
         return await asyncio.shield(future)

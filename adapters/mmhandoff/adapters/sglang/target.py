@@ -19,13 +19,15 @@ from mmhandoff.adapters.shared.launch import (
 )
 from mmhandoff.adapters.shared.rotary import RotaryTable
 from mmhandoff.core.errors import InvalidRequestError
-from mmhandoff.transport.intake import IntakeSettings, encoder_channels, open_intake
-from mmhandoff.transport.reader import Intake
+from mmhandoff.transport.intake import Intake, IntakeSettings, encoder_channels, open_intake
 
 # tests/sglang/test_types.py holds each of these to transformers.
 PROVEN = ("qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "qwen3_vl_moe")
 
-_VARIABLE, _PROCESSORS = "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE", f"{__package__}.processors"
+_PROCESSORS_VARIABLE, _PROCESSORS = (
+    "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE",
+    f"{__package__}.processors",
+)
 _OWN_SPLIT = "it belongs to SGLang's own encoder split"
 # The arguments under which SGLang would ignore a handoff's rows or positions, or refuse them.
 _UNFIT = {
@@ -36,7 +38,7 @@ _UNFIT = {
     "rl_on_policy_target": "SGLang then gives media the positions of text",
     "is_embedding": "a handoff is a prompt to answer",
 }
-# Without it, one batch that has both a handoff and raw media ends the scheduler.
+# Without this argument, a batch that has both a handoff and raw media crashes the scheduler.
 _SPLITS_BATCHES = "enable_adaptive_dispatch_to_encoder"
 
 
@@ -54,9 +56,9 @@ def engine_args(model: str | os.PathLike[str], **given: Any) -> dict[str, Any]:
         raise InvalidRequestError("setting.invalid", "name the model once, not in model_path too")
     folder = model_folder(os.fspath(model))
     _require_proven(json.loads((folder / "config.json").read_bytes()).get("model_type"))
-    if (os.environ.get(_VARIABLE) or _PROCESSORS) != _PROCESSORS:
-        raise unfit(_VARIABLE, "SGLang loads one such package, and the handoff needs it")
-    os.environ[_VARIABLE] = _PROCESSORS
+    if (os.environ.get(_PROCESSORS_VARIABLE) or _PROCESSORS) != _PROCESSORS:
+        raise unfit(_PROCESSORS_VARIABLE, "SGLang loads one such package, and the handoff needs it")
+    os.environ[_PROCESSORS_VARIABLE] = _PROCESSORS
     return {**given, "model_path": str(folder), _SPLITS_BATCHES: True}
 
 
@@ -71,17 +73,17 @@ def describe(engine: Any, *, intake: Mapping[str, Any] | None = None) -> Target:
 
 
 class Target:
-    """It comes from `describe`. Only `model` is public."""
+    """What `describe` found out about an engine. Only `model` is public."""
 
-    def __init__(self, _manager: Any, _settings: IntakeSettings) -> None:
+    def __init__(self, manager: Any, settings: IntakeSettings) -> None:
         from mmhandoff.adapters.models.checkpoint import Checkpoint
 
-        config = _manager.model_config
-        _refuse_unfit(_manager.config_value)
+        config = manager.model_config
+        _refuse_unfit(manager.config_value)
         _require_proven(config.hf_config.model_type)
-        has_processor = type(_manager.mm_processor).__module__.startswith(_PROCESSORS)
+        has_processor = type(manager.mm_processor).__module__.startswith(_PROCESSORS)
         folder = Path(config.model_path)
-        if not (has_processor and _manager.config_value(_SPLITS_BATCHES) and folder.is_dir()):
+        if not (has_processor and manager.config_value(_SPLITS_BATCHES) and folder.is_dir()):
             raise InvalidRequestError(
                 "setting.invalid",
                 "this engine cannot take handoffs; start it with engine_args(), with "
@@ -93,9 +95,9 @@ class Target:
         self.model = checkpoint.identity
         self.tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._trained_positions = checkpoint.context_tokens
-        self._manager, self._settings = _manager, _settings
+        self._manager, self._settings = manager, settings
 
-    # The scheduler tells these once it knows how much its KV cache holds.
+    # These are read on each use, since SGLang sets them only once it has sized its KV cache.
 
     @property
     def context_tokens(self) -> int:
@@ -112,7 +114,7 @@ class Target:
 
     @cached_property
     def intake(self) -> Intake:
-        """For the engine's loop, and as long as that lasts."""
+        """It belongs to the event loop that first uses it, and is never closed."""
         return open_intake(self._settings, ExitStack())
 
 

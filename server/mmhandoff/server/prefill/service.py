@@ -24,7 +24,6 @@ from mmhandoff.server.admission import (
     service_info,
 )
 from mmhandoff.server.calls import Stopwatch, TokenClock, current_call
-from mmhandoff.server.handler import request_bytes
 from mmhandoff.server.host import Stop, serving
 from mmhandoff.server.listening import bind
 from mmhandoff.server.metrics import Metrics, TokenLatencies, build_labels
@@ -33,8 +32,8 @@ from mmhandoff.server.prefill.interleave import Answer, interleave
 from mmhandoff.server.prefill.text import Vocabulary
 from mmhandoff.server.prefill.writer import Writer
 from mmhandoff.server.settings import PrefillSettings
-from mmhandoff.transport.intake import open_intake
-from mmhandoff.transport.reader import Intake, RowReader
+from mmhandoff.transport.intake import Intake, open_intake
+from mmhandoff.transport.reader import RowReader
 from mmhandoff.v1 import handoff_pb2, prefill_pb2
 
 _TOKEN_KINDS = ("prompt", "cached", "completion")
@@ -72,6 +71,7 @@ class PrefillService:
         self.metrics = metrics = Metrics("prefill", "Generate", **labels)
         metrics.gauge("held_bytes", "Rows being received.", lambda: buffers.used_bytes)
         metrics.queue_depth.labels("memory").set_function(lambda: buffers.num_waiting)
+        metrics.refusals("model.mismatch")  # from zero, for its alert
         self._latencies = TokenLatencies(metrics)
         self._row_bytes = metrics.counter("row_bytes", "Rows received.", transport=())
         self._tokens = metrics.counter("tokens", "Tokens of finished answers.", kind=_TOKEN_KINDS)
@@ -245,7 +245,7 @@ class _Reader(RowReader):
 
 
 def _weight(handoff: handoff_pb2.Handoff) -> int:
-    return weight_of(handoff) + request_bytes.get()
+    return weight_of(handoff) + current_call.get().request_bytes
 
 
 def _require_known_tokens(sampling: Sampling, vocab_size: int) -> None:

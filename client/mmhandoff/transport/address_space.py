@@ -13,8 +13,11 @@ from mmhandoff.transport.ranges import Range, Ranges
 _NUM_CANDIDATES = 4
 
 
-class Placement:
-    """Addresses only. `warm` lies within `free`, and `free` within `unheld`."""
+class AddressSpace:
+    """An arena's addresses, with no memory behind them.
+
+    `warm` lies within `free`, and `free` within `unheld`.
+    """
 
     def __init__(self, span: int) -> None:
         self.unheld = Ranges(span)  # free or cached
@@ -30,7 +33,7 @@ class Placement:
             ranges.add(start, stop)
 
     def pack(self, lengths: Sequence[int], avoiding: Iterable[Range]) -> list[int] | None:
-        """Starts that leave the longest gaps, whatever is cached there. None if there are none."""
+        """A start for each length, by best fit, as if nothing were cached. None if one fails."""
 
         def choose(length: int) -> int | None:
             gap = self.unheld.best_fit(length)
@@ -43,9 +46,10 @@ class Placement:
     def place(
         self, lengths: Sequence[int], avoiding: Iterable[Range], oldest: Sequence[int]
     ) -> list[int] | None:
-        """Starts that cost little. `oldest` are the addresses of the first slots to evict.
+        """A start for each length, chosen to touch few fresh pages and evict few cached slots.
 
-        It can fail where `pack` does not, since one start may split the gap that another needs.
+        `oldest` are the addresses of the first slots to evict. This can fail where `pack` does not,
+        since one start may split the gap that another needs.
         """
 
         def choose(length: int) -> int | None:
@@ -55,7 +59,10 @@ class Placement:
         return self._plan(lengths, avoiding, choose, [self.unheld, self.free, self.warm])
 
     def cool(self, max_warm_bytes: int) -> list[Range]:
-        """Give up the shortest warm ranges. Gives their pages, but for any that a slot shares."""
+        """Give up the shortest warm ranges, until only `max_warm_bytes` are left.
+
+        Returns their pages, for the kernel to take back, except any page that a slot shares.
+        """
         pages = []
         while (excess := self.warm.num_bytes - max_warm_bytes) > 0:
             start, stop = self.warm.best_fit(1) or (0, 0)
@@ -75,7 +82,7 @@ class Placement:
         choose: Callable[[int], int | None],
         sets: Sequence[Ranges],
     ) -> list[int] | None:
-        """Each choice is taken out of `sets` for the next, and then all are put back."""
+        """Choose the starts in turn, hiding each from the next choice. `sets` end up unchanged."""
         taken = [(ranges, ranges.remove(*each)) for each in avoiding for ranges in sets]
         starts: list[int] = []
         for length in lengths:
@@ -90,6 +97,7 @@ class Placement:
         return starts if len(starts) == len(lengths) else None
 
     def _in_free(self, length: int) -> int | None:
+        """A start that evicts nothing: in warm pages, or else beside them, or else anywhere."""
         if warm := self.warm.best_fit(length):
             return warm[0]
         for address, _ in self.warm.longest(_NUM_CANDIDATES):
@@ -99,7 +107,7 @@ class Placement:
         return cold[0] if cold else None
 
     def _over_cached(self, length: int, oldest: Sequence[int]) -> int | None:
-        """A run from an old slot, unless one from a free range evicts under half as much."""
+        """A start at one of the oldest slots, unless another evicts under half as many bytes."""
         if (gap := self.unheld.best_fit(length)) is None:
             return None
         anchors = [((self.free.around(each - 1) or (each,))[0], 1) for each in oldest]
