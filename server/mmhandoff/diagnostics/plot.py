@@ -69,7 +69,7 @@ def picture(prompt: Prompt, is_wrong: Array, faults: Sequence[Violation]) -> Fig
     if len(views[0]) > _MOST_DOTS:
         views.append(_close_up(roles, positions, is_wrong, len(views[0])))
     names = (
-        [f"{axis}\nposition" for axis in ("time", "row", "column")]
+        [f"{axis}\nposition" for axis in ("time", "height", "width")]
         if len(positions) == 3
         else ["position"]
     )
