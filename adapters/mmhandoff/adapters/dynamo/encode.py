@@ -12,9 +12,10 @@ from mmhandoff.adapters.dynamo.request import Preprocessed, read_request
 from mmhandoff.client import AsyncClient, AsyncEncoded
 from mmhandoff.core.errors import MMHandoffError
 
-# Nothing tells an encoder that the front end has dropped a request after the hop.
+# An offer lapses after this long, since nothing says that the front end has dropped its request.
 _CLAIM_SECONDS = 10.0
-# 0.1.0 ignored every template argument but these, so one that cannot be used is still no error.
+# Release 0.1.0 ignored every template argument but these. So any other is dropped, and not refused,
+# if the model's template does not read it.
 _NEVER_IGNORED = {"enable_thinking", "thinking", "reasoning_effort", "add_vision_id", "documents"}
 _SHORTEST = [{"role": "user", "content": "?"}]
 
@@ -25,13 +26,14 @@ class EncodeWorker:
     def __init__(self, client: AsyncClient, worker_id: int) -> None:
         self._client = client
         self._id = worker_id
-        # By ticket. Each gets its claim's context.
+        # By ticket. Each future is given the context of the call that claims the offer.
         self._offers: dict[str, asyncio.Future[Any]] = {}
         self._keepers: set[asyncio.Task[None]] = set()
 
     async def encode(self, request: Preprocessed, context: Any) -> AsyncIterator[dict[str, Any]]:
         try:
-            # A 0.1.0 generate worker does not say why it asks again, and asks only a few times.
+            # A generate worker of 0.1.0 does not say why it asks again, and gives up after a few
+            # tries. So a request that already has a result waits for its rows too.
             early = not (request.get(hop.NOT_EARLY) or request.get("encoder_result"))
             work = self._encode(read_request(request), early, hop.request_id(context))
             encoded = await hop.unless_stopped(context, work)
@@ -69,7 +71,7 @@ class EncodeWorker:
             trial = {"messages": _SHORTEST, "chat_template_kwargs": {name: arguments[name]}}
             try:
                 await self._client.encode(trial, request_id=request_id)
-            except MMHandoffError as error:  # if it is another, the request itself will tell
+            except MMHandoffError as error:  # any other error will recur on the real request
                 if error.rule in ("request.unsupported", "version.feature_unsupported"):
                     _log.warning("request %s has a template argument that is not read", request_id)
                     del arguments[name]

@@ -28,8 +28,8 @@ _log = logging.getLogger("mmhandoff.dynamo")
 
 _NO_HANDOFF = (*TRANSIENT, errors.OverloadedError)
 
-_QUIET_SECONDS = 1.0
-_MAX_ASKED = 3
+_QUIET_SECONDS = 1.0  # without a token, after which an empty chunk is sent
+_MAX_ASKED = 3  # encode workers that are tried for one request
 _CLAIM_TIMEOUT = 5.0
 
 Source = hop.Result | int  # what the hop brought, or the id of a worker to ask
@@ -61,7 +61,7 @@ class GenerateWorker:
         self, request: Preprocessed, context: Any, emit: Callable[[Chunk], None]
     ) -> Answer:
         body = read_request(request)
-        curable: tuple[type[MMHandoffError], ...]  # by another encoder, at the present stage
+        curable: tuple[type[MMHandoffError], ...]  # what another handoff could cure just now
 
         async def stream(handoff: Handoff, release: Callable[[], None]) -> Answer:
             nonlocal curable
@@ -98,7 +98,8 @@ class GenerateWorker:
                     raise
                 if not unknown:  # Dynamo picks a worker with no regard to where the media went
                     unknown, sources = error, self._encoders.all_but(source)
-        # A busy encoder may have the media. If one that is lost had it, it must be sent again.
+        # An overloaded encoder may still have the media, so the caller should retry. If only a lost
+        # encoder could have had it, the caller must send the media again.
         raise unknown if unknown and not isinstance(failure, errors.OverloadedError) else failure
 
     async def _opening(self, handoff: Handoff, body: Mapping[str, Any], context: Any) -> str:
@@ -120,7 +121,10 @@ def _worker_of(source: Source) -> int:
 
 
 async def _next_or_empty(chunks: asyncio.Queue[Chunk | None]) -> Chunk | None:
-    """If the caller left during the hop, Dynamo finds that out only by failing to send a chunk."""
+    """The next chunk, or an empty one after a quiet spell.
+
+    If the caller left during the hop, Dynamo finds that out only by failing to send a chunk.
+    """
     getting = asyncio.create_task(chunks.get())
     try:
         await asyncio.wait([getting], timeout=_QUIET_SECONDS)
@@ -130,7 +134,8 @@ async def _next_or_empty(chunks: asyncio.Queue[Chunk | None]) -> Chunk | None:
 
 
 def _for_the_caller(error: MMHandoffError, context: Any) -> Exception:
-    # An encoder that prefill may not fetch from is the operator's mistake.
+    # A `lease.` rule, such as an encoder that prefill may not fetch from, is the operator's
+    # mistake.
     is_callers = isinstance(error, CALLERS_FAULT) and not error.rule.startswith("lease.")
     if is_callers or error.rule == "version.feature_unsupported":
         refusal: Exception = InvalidArgument(str(error))
@@ -151,7 +156,11 @@ class Encoders:
         self._hold = hold
 
     def sources(self, request: Preprocessed, context: Any) -> Iterator[Source]:
-        """Where to get a handoff, in order. The hop skips text, and goes on when it fails."""
+        """Where to get a handoff, in order: the hop's result, and then encode workers to ask.
+
+        The front end skips the hop for a chat with no media, and goes on without a result if the
+        hop fails.
+        """
         last = None
         if result := request.get("encoder_result"):
             last = result.get("worker")

@@ -1,4 +1,4 @@
-"""What the two workers say to each other.
+"""What the two workers say to each other. The hop is the front end's call to an encode worker.
 
     front end ──encode──▶ encode worker      gives an `encoder_result`: an offer, or an error
     front end ─generate─▶ generate worker    with that result, or with none if the hop failed
@@ -46,7 +46,7 @@ def raise_refusal(result: Result) -> None:
 
 
 def ticket(context: Any, result: Result) -> str:
-    """Each worker works it out for itself, so that an edit on the way changes it."""
+    """Names an offer. Both workers compute it, so an offer that was edited cannot be claimed."""
     return blake3(json.dumps([context.id(), result], sort_keys=True).encode()).hexdigest()
 
 

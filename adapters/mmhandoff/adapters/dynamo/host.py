@@ -1,4 +1,7 @@
-"""A worker's life: wait for its sidecar, join Dynamo, follow the sidecar's health, and leave."""
+"""A worker's life: wait for its sidecar, join Dynamo, follow the sidecar's health, and leave.
+
+The sidecar is the encoder or prefill service that the worker calls.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Parsers:
-    """The names of Dynamo's own, which run in the front end."""
+    """The names of Dynamo's own parsers, which run in the front end."""
 
     tool_call: str | None
     reasoning: str | None
@@ -160,7 +163,7 @@ class _Node:
         config: Any,
         template: str | None = None,
     ) -> None:
-        # Without this the front end skips the hop, silently.
+        # Without this, the front end silently skips the encode worker.
         config.set_engine_specific("encoder_result_handoff", "true")
         # The path is relative because the front end rejects workers whose paths differ.
         with _starting(), chdir(CARD.parent):

@@ -15,8 +15,9 @@ from typing import Any
 
 from mmhandoff.core.errors import InvalidRequestError
 
-# Its files must stay as 0.1.0 has them: the front end rejects an encode worker whose card differs
-# from the others'. Only a generate worker's template is ever rendered, and TEMPLATE replaces that.
+# The card's files must stay as release 0.1.0 has them: the front end rejects an encode worker whose
+# card differs from the others'. The card's own template is never rendered, since a generate worker
+# registers TEMPLATE in its place.
 CARD = Path(__file__).with_name("card")
 TEMPLATE = Path(__file__).with_name("prompt.jinja")
 
@@ -54,7 +55,10 @@ def _chat(text: str) -> dict[str, Any]:
 
 
 def _arguments(entries: list[str]) -> dict[str, Any]:
-    """Each entry is like `name": [True, "text"],`: Python, but for two of Rust's escapes."""
+    """Parses the template arguments out of the output of the template's `debug()`.
+
+    Each entry is like `name": [True, "text"],`, which is Python but for two of Rust's escapes.
+    """
 
     def as_python(escape: re.Match[str]) -> str:
         return f"\\U{code:0>8}" if (code := escape[1] or escape[2]) else escape[0]
@@ -62,7 +66,8 @@ def _arguments(entries: list[str]) -> dict[str, Any]:
     source = _RUST_ESCAPE.sub(as_python, "".join(f'"{entry}' for entry in entries))
     arguments: dict[str, Any] = ast.literal_eval(f"{{{source}}}")
 
-    # Given one of these three, or a reasoning_effort, Dynamo sets them all.
+    # Given enable_thinking, thinking, thinking_mode or reasoning_effort, Dynamo sets the first
+    # three. Take out what it added.
     if (thinks := arguments.get("enable_thinking")) is not None:
         arguments.pop("thinking", None)
         if arguments.get("thinking_mode") in ("enabled", "disabled"):

@@ -13,7 +13,7 @@ from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.model import ModelIdentity
 
 Chunk = dict[str, Any]
-LayOut = Callable[[str], Awaitable[Handoff]]  # of a chat that is only this text
+_LayOut = Callable[[str], Awaitable[Handoff]]  # lays out a chat that is only the given text
 
 _THINK = "<think>"
 
@@ -84,14 +84,17 @@ class OpenReasoning:
         self._model: ModelIdentity | None = None
         self._token: int | None = None
 
-    async def opening(self, handoff: Handoff, lay_out: LayOut) -> str:
+    async def opening(self, handoff: Handoff, lay_out: _LayOut) -> str:
         if self._model != handoff.model:
             self._token, self._model = await _think_token(lay_out), handoff.model
         return _THINK if self._token in list(handoff.token_ids[-2:]) else ""  # a newline may follow
 
 
-async def _think_token(lay_out: LayOut) -> int | None:
-    """A worker has no tokenizer, so it compares two prompts. None if the tag is not one token."""
+async def _think_token(lay_out: _LayOut) -> int | None:
+    """The id of the tag, or None if the tag is not one token.
+
+    A worker has no tokenizer, so it compares the prompts of a chat with one tag and with two.
+    """
     once, twice = [(await lay_out(_THINK * count)).token_ids for count in (1, 2)]
     if len(twice) != len(once) + 1:
         return None

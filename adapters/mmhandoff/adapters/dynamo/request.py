@@ -16,9 +16,9 @@ Preprocessed = Mapping[str, Any]
 _MEDIA_KINDS = ("image_url", "video_url", "audio_url")
 _OPTION_GROUPS = ("stop_conditions", "sampling_options", "output_options")
 _PASSED_ON = ("mm_processor_kwargs", "media_io_kwargs", "prompt_embeds")
-# The card's own end token, and what the front end does by itself.
+# Not for the SDK: the card's end token, and options that the front end applies by itself.
 _IGNORED = ("stop_token_ids_hidden", "return_tokens_as_token_ids", "formatted_prompt")
-# These ask for nothing. With another value they go to the SDK, which refuses them by name.
+# With these values, the options change nothing. With any other, the SDK refuses them by name.
 _NEUTRAL_VALUES = {"add_vision_id": False, "detokenize": True, "include_stop_str_in_output": False}
 _OPENAI_NAMES = {"max_thinking_tokens": "thinking_token_budget", "logprobs": "top_logprobs"}
 _FLOAT32 = (

@@ -1,4 +1,4 @@
-"""Handoffs into SGLang. docs/sglang.md shows how these go round an engine of your own.
+"""Handoffs into SGLang. docs/sglang.md shows how to use these with an engine of your own.
 
 The names here are the public ones. Importing them imports neither SGLang nor torch.
 """

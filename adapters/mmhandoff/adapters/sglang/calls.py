@@ -28,19 +28,19 @@ def render(
 
     Leased rows are confirmed and fetched each time that the prompt is submitted.
     """
-    from mmhandoff.adapters.sglang.inputs import Order, fetched, prompt_of
+    from mmhandoff.adapters.sglang.inputs import Deferred, fetch_output, prompt_of
 
     checked = check(
         handoff, model=target.model, compatible_digests=compatible_digests, limits=limits
     )
-    params = within_room(checked, target, sampling_params)
-    return prompt_of(checked, Order(lambda _: fetched(checked, target))), params
+    params = within_positions(checked, target, sampling_params)
+    return prompt_of(checked, Deferred(lambda _: fetch_output(checked, target))), params
 
 
-def within_room(
+def within_positions(
     checked: CheckedHandoff, target: Target, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """An answer ends where the positions do, just as it ends with the context."""
+    """Caps `max_new_tokens`, so that the answer ends before the mRoPE positions run out."""
     from mmhandoff.adapters.sglang.inputs import longest_answer
 
     params, most = dict(given), longest_answer(checked, target)

@@ -1,4 +1,4 @@
-"""A chat as SGLang's server holds it, to a request for the encoder.
+"""Turns a chat, as SGLang's server holds it, into a request for the encoder.
 
 SGLang's own code prepares the messages, tools and template arguments, so that a chat means the same
 with an image as without. What it then gives its template is what the encoder is given.
@@ -27,21 +27,21 @@ from mmhandoff.adapters.shared.refusals import (
 Entry = dict[str, Any]
 
 _FOR_OWN_PROCESSORS = ("max_dynamic_patch", "min_dynamic_patch", "use_audio_in_video")
-_OF_A_PART = ("max_dynamic_patch", "max_long_side_pixel")
+_PART_OPTIONS = ("max_dynamic_patch", "max_long_side_pixel")
 
 _rendered: ContextVar[Entry] = ContextVar("mmhandoff_rendered")
 
 
 @dataclass(frozen=True)
 class Chat:
-    """It stands in for each of a request's items, until the tokenizer manager takes it over."""
+    """Stands in for each of a request's items, until the tokenizer manager has it encoded."""
 
     request: Any = field(repr=False)
     rendered: Entry = field(repr=False)  # what SGLang gave its template
     media: Mapping[str, list[Any]] = field(repr=False)  # by modality, in prompt order
 
     def body(self, manager: Any) -> Entry:
-        """For the SDK. An option that the encoder cannot honour is refused by name."""
+        """The chat as a body for the SDK. An option that the encoder cannot honour is refused."""
         request, arguments = self.request, self.rendered["template_kwargs"]
         if arguments.get("chat_template") is not None:
             raise own_template_only()
@@ -52,10 +52,10 @@ class Chat:
             raise no_special_tokens()
         parts = {modality: self._parts(modality, manager) for modality in MODALITIES}
         messages = [_with_media(message, parts) for message in self.rendered["messages"]]
-        # SGLang takes such a message out, and puts its text after the generation prompt.
+        # SGLang has taken out a final message that is to be continued, so it is put back.
         if continues := bool(request._continuation_prefix):
             messages.append({"role": "assistant", "content": request._continuation_prefix})
-        # SGLang gives a template arguments that it may not read, where the encoder refuses those.
+        # Drop the arguments that the template does not read. The encoder would refuse them.
         known = arguments_of(manager.processor)
         return {
             "messages": messages,
@@ -72,7 +72,7 @@ class Chat:
         for item in self.media[modality]:
             url = item if isinstance(item, str) else item.url
             require_allowed(url, manager.config_value("allowed_media_domains"))
-            own = {name: getattr(item, name) for name in _OF_A_PART if getattr(item, name, None)}
+            own = {name: getattr(item, name) for name in _PART_OPTIONS if getattr(item, name, None)}
             own |= getattr(item, "preprocess_kwargs", None) or {}
             # The SDK refuses the keys that it does not know.
             yield options | own | {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
@@ -86,7 +86,7 @@ def _with_media(message: Entry, parts: Mapping[str, Iterator[Entry]]) -> Entry:
 
 
 class HandoffChat(OpenAIServingChat):  # type: ignore[misc]
-    """It also serves Anthropic's routes."""
+    """Records what SGLang gives its chat template. Anthropic's routes use this class too."""
 
     def _apply_jinja_template(self, request: Any, tools: Any, is_multimodal: bool) -> Any:
         rendered: Entry = {}

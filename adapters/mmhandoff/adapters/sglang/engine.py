@@ -48,12 +48,12 @@ class SglangEngine:
     async def generate(
         self, checked: CheckedHandoff, rows: RowSource, sampling: Sampling
     ) -> AsyncGenerator[Step, None]:
-        from mmhandoff.adapters.sglang.inputs import Order, copied, prompt_of
+        from mmhandoff.adapters.sglang.inputs import Deferred, prompt_of, read_output
 
         params = sampling_params(self._llm, sampling)
-        params = await asyncio.to_thread(calls.within_room, checked, self._target, params)
-        order = Order.ready(await copied(checked, rows))
-        prompt = await asyncio.to_thread(prompt_of, checked, order)
+        params = await asyncio.to_thread(calls.within_positions, checked, self._target, params)
+        deferred = Deferred.ready(await read_output(checked, rows))
+        prompt = await asyncio.to_thread(prompt_of, checked, deferred)
         options: dict[str, Any] = {
             "return_logprob": True,
             "top_logprobs_num": sampling.top_logprobs,

@@ -1,7 +1,8 @@
-"""A checked handoff as the output of SGLang's processor, which then has nothing left to do.
+"""Turns a checked handoff into the output of SGLang's processor, which is then skipped.
 
-SGLang compares neither the number of rows nor that of positions with the prompt. The rules have
-done so by now, and what they cannot know about an engine is refused here.
+SGLang compares neither the number of rows nor the number of positions with the prompt. The
+handoff's rules have done so by now. The engine's own limits, which the rules cannot know, are
+enforced here.
 """
 
 from __future__ import annotations
@@ -27,18 +28,19 @@ from mmhandoff.transport.threads import run_to_end
 T = TypeVar("T")
 
 
-class Order:
-    """What SGLang is given in place of media. No JSON body can hold one.
+class Deferred:
+    """Takes the place of a request's media, and makes the processor's output when SGLang asks.
 
-    It is not a dataclass, since SGLang's request log would then print all that `make` holds.
+    No JSON body can hold one, so an HTTP caller cannot forge it. It is not a dataclass, since
+    SGLang's request log would then print all that `make` holds.
     """
 
     def __init__(self, make: Callable[[Any], Awaitable[Any]]) -> None:
         self.make = make  # given SGLang's request, it returns the processor's output
 
     @classmethod
-    def ready(cls, output: Any) -> Order:
-        """For one request: SGLang takes the rows out of `output` as it sends them on."""
+    def ready(cls, output: Any) -> Deferred:
+        """Good for one request only, since SGLang takes the rows out of `output` as it goes."""
 
         async def make(_: Any) -> Any:
             return output
@@ -52,18 +54,19 @@ class Order:
         """SGLang dumps requests by pickling them, and one that fails loses the whole file."""
         return str, (repr(self),)
 
-    def __deepcopy__(self, _: object) -> Order:  # or a copy would be that string
+    def __deepcopy__(self, _: object) -> Deferred:  # or a copy would be that string
         return self
 
 
 def in_place_of_media(request: Any, kind: type[T]) -> T | None:
+    """The object of that kind that stands in for the request's media, if there is one."""
     lists = (getattr(request, f"{modality}_data", None) for modality in MODALITIES)
     firsts = (items[0] for items in lists if isinstance(items, list) and items)
     return next((each for each in firsts if isinstance(each, kind)), None)
 
 
 def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
-    """None if the context ends before the positions do. It refuses a prompt that cannot run."""
+    """`RotaryTable.longest_answer`, after refusing any prompt that SGLang cannot run."""
     if checked.num_tokens > target.max_prompt_tokens:
         raise LimitExceededError(
             "limit.prompt_tokens",
@@ -80,34 +83,34 @@ def longest_answer(checked: CheckedHandoff, target: Target) -> int | None:
     return target.rotary_table.require_room(positions, 1)
 
 
-def prompt_of(checked: CheckedHandoff, order: Order) -> dict[str, Any]:
+def prompt_of(checked: CheckedHandoff, deferred: Deferred) -> dict[str, Any]:
     """Fields of SGLang's request, which are also arguments of `Engine.generate`."""
     handoff = checked.handoff
     return {
         "input_ids": list(handoff.token_ids),
-        "image_data": [order] if handoff.items else None,
+        "image_data": [deferred] if handoff.items else None,
         "cache_salt": salt_of(checked),
     }
 
 
-async def fetched(checked: CheckedHandoff, target: Target) -> Any:
+async def fetch_output(checked: CheckedHandoff, target: Target) -> Any:
     async with RowReader(checked, target.intake) as rows:
-        return await copied(checked, rows)
+        return await read_output(checked, rows)
 
 
-async def copied(checked: CheckedHandoff, rows: RowSource) -> Any:
-    """Every row, since SGLang does not say beforehand what it has cached.
+async def read_output(checked: CheckedHandoff, rows: RowSource) -> Any:
+    """The processor's output, with every row, since SGLang does not say what it has cached.
 
-    It is given a copy: lent rows could change after they are verified, and their KV would then be
-    cached under a key that says otherwise.
+    SGLang is given a copy. Rows that are only lent could change after they are verified, and their
+    KV would then be cached under the key of other rows.
     """
     lent = await rows.read(checked.window(0, checked.num_tokens))
-    output = await run_to_end(lambda: processor_output(checked, lent))
+    output = await run_to_end(lambda: _processor_output(checked, lent))
     rows.verify()
     return output
 
 
-def processor_output(checked: CheckedHandoff, rows: Sequence[Array]) -> Any:
+def _processor_output(checked: CheckedHandoff, rows: Sequence[Array]) -> Any:
     handoff, items = checked.handoff, []
     for item, own, key in zip(handoff.items, rows, item_hashes(checked), strict=True):
         made = MultimodalDataItem(
@@ -132,7 +135,11 @@ def processor_output(checked: CheckedHandoff, rows: Sequence[Array]) -> Any:
 
 
 def salt_of(checked: CheckedHandoff) -> str | None:
-    """An item's key counts from its first pad, but an empty frame group before it moves text."""
+    """The cache salt, extended by any video whose first frame group was pruned to nothing.
+
+    SGLang's cache sees an item's key only from its first pad. An empty frame group before that pad
+    moves the positions of text, whose KV must then not be shared with another video's prompt.
+    """
     handoff = checked.handoff
     late = [bool(item.groups) and not item.groups[0].rows.length for item in handoff.items]
     if not any(late):

@@ -1,4 +1,4 @@
-"""SGLang's tokenizer manager, but a chat with media goes to an encoder. Any other runs as ever."""
+"""SGLang's tokenizer manager, but a chat with media goes to an encoder. Others are unchanged."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from fastapi import HTTPException
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from mmhandoff.adapters.models.families import MODALITIES
-from mmhandoff.adapters.sglang.calls import within_room
+from mmhandoff.adapters.sglang.calls import within_positions
 from mmhandoff.adapters.sglang.chats import Chat, HandoffChat
-from mmhandoff.adapters.sglang.inputs import Order, fetched, in_place_of_media, salt_of
+from mmhandoff.adapters.sglang.inputs import Deferred, fetch_output, in_place_of_media, salt_of
 from mmhandoff.adapters.sglang.target import Target
 from mmhandoff.adapters.shared.encoders import Encoders
 from mmhandoff.adapters.shared.launch import ServerSettings
@@ -30,7 +30,8 @@ from mmhandoff.rpc.offload import off_loop, weight_of
 
 _log = logging.getLogger("mmhandoff.sglang")
 
-# Of a body, as SGLang parses it. Only its chat route keeps the last.
+# SGLang drops these when it parses a body, so they are read from the raw JSON. (Only its chat route
+# keeps the last.)
 _DROPPED_FIELDS = ("video_pruning_rate", "media_io_kwargs", "mm_processor_kwargs")
 _POLL_SECONDS = 0.25
 
@@ -51,9 +52,9 @@ class HandoffManager(TokenizerManager):  # type: ignore[misc]
         SGLang knows of the request by then, so that it can abort it, and waits for it in a drain.
         """
         if chat := in_place_of_media(obj, Chat):
-            order = Order(partial(self._output, chat, request))
+            deferred = Deferred(partial(self._output, chat, request))
             for modality in MODALITIES:
-                setattr(obj, f"{modality}_data", [order] * len(chat.media[modality]) or None)
+                setattr(obj, f"{modality}_data", [deferred] * len(chat.media[modality]) or None)
         async with aclosing(super().generate_request(obj, request)) as outputs:
             async for output in outputs:
                 yield output
@@ -69,7 +70,11 @@ class HandoffManager(TokenizerManager):  # type: ignore[misc]
             raise HTTPException(status, message) from None
 
     async def _hand_off(self, chat: Chat, obj: Any, request: Any) -> Any:
-        """Gives the processor's output, and fits `obj` to it. No lease outlasts this."""
+        """Encodes the chat, and returns what SGLang's processor would have.
+
+        It also sets the salt and sampling parameters of `obj`, SGLang's request. The leases have
+        been released by the time that it returns.
+        """
         fields = await request.json() if request else {}
         body = chat.body(self) | {name: fields.get(name) for name in _DROPPED_FIELDS}
         body["cache_salt"] = obj.cache_salt
@@ -85,20 +90,20 @@ class HandoffManager(TokenizerManager):  # type: ignore[misc]
         def fit(handoff: Handoff) -> tuple[Any, dict[str, Any]]:
             model, digests = self._target.model, self._digests
             checked = check(handoff, model=model, compatible_digests=digests, limits=NO_LIMITS)
-            return checked, within_room(checked, self._target, obj.sampling_params)
+            return checked, within_positions(checked, self._target, obj.sampling_params)
 
         async with self._encoders.turn(body):
             encoded = await self._encoders.client.encode(body)
         async with encoded:
             handoff = self._encoders.handoff_of(encoded)
             checked, params = await off_loop(weight_of(handoff), fit, handoff)
-            output = await fetched(checked, self._target)
+            output = await fetch_output(checked, self._target)
         obj.cache_salt, obj.sampling_params = salt_of(checked), params
         return output
 
 
 async def _unless_gone(work: Coroutine[Any, Any, Any], request: Any) -> Any:
-    """The server does not cancel a route when its caller hangs up."""
+    """Does `work`, but cancels it if the caller hangs up. The server would not."""
     task = asyncio.create_task(work)
     try:
         while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:

@@ -19,10 +19,10 @@ def offered(llm: Any) -> list[str]:
 
 
 def sampling_params(llm: Any, sampling: Sampling) -> dict[str, Any]:
-    """Stop strings and text are the service's business. Values are kept within float32."""
+    """Values are kept within float32. The service itself decodes text and finds stop strings."""
     from sglang.srt.sampling.sampling_params import SamplingParams
 
-    manager, is_free = llm.tokenizer_manager, not sampling.json_schema
+    manager, has_schema = llm.tokenizer_manager, bool(sampling.json_schema)
     is_greedy = sampling.temperature < GREEDY_BELOW
     is_seeded = sampling.seed is not None and not is_greedy
     if is_seeded and not _honours_seeds(manager):
@@ -40,12 +40,12 @@ def sampling_params(llm: Any, sampling: Sampling) -> dict[str, Any]:
         "repetition_penalty": finite_penalty(sampling.repetition_penalty),
         "logit_bias": {str(id): bias for id, bias in sampling.logit_bias.items()} or None,
         "stop_token_ids": list(sampling.stop_token_ids),
-        # Nothing can follow a whole JSON value.
-        "ignore_eos": sampling.ignore_eos and is_free,
-        "min_new_tokens": sampling.min_tokens if is_free else 0,
+        # No token may follow a complete JSON value, so the answer must be allowed to end.
+        "ignore_eos": sampling.ignore_eos and not has_schema,
+        "min_new_tokens": 0 if has_schema else sampling.min_tokens,
         "json_schema": sampling.json_schema or None,
     }
-    try:  # SGLang does this again, but its refusal then looks like any other
+    try:  # SGLang checks on submission too, but with an error that looks like any other refusal
         SamplingParams(**params).verify(manager.model_config.vocab_size)
     except ValueError as error:
         raise InvalidRequestError("sampling.invalid", f"SGLang: {error}") from None
@@ -53,20 +53,20 @@ def sampling_params(llm: Any, sampling: Sampling) -> dict[str, Any]:
 
 
 def steps(output: Mapping[str, Any], sampling: Sampling) -> Iterator[Step]:
-    """Of one output of an incremental stream."""
+    """The new tokens in one output of an incremental stream."""
     info = output["meta_info"]
-    chosen, has_stopped = info["output_token_logprobs"], info["finish_reason"] or {}
+    chosen, finish = info["output_token_logprobs"], info["finish_reason"] or {}
     tops = info["output_top_logprobs"] if sampling.top_logprobs else [()] * len(chosen)
     for number, ((logprob, token_id, _), top) in enumerate(zip(chosen, tops, strict=True), 1):
         require_finite(_unclamped(logprob))
-        is_end = has_stopped.get("type") == "stop" and number == len(chosen)
-        is_end |= token_id in sampling.stop_token_ids  # its `ignore_eos` turns these off too
+        is_end = finish.get("type") == "stop" and number == len(chosen)
+        is_end |= token_id in sampling.stop_token_ids  # SGLang's `ignore_eos` ignores these too
         entries = likeliest({id: _unclamped(each) for each, id, _ in top}, sampling.top_logprobs)
         yield Step(token_id, logprob, is_end, info["cached_tokens"], top_logprobs=entries)
 
 
 def _unclamped(logprob: float) -> float:
-    """SGLang gives a token that is ruled out the lowest float32."""
+    """SGLang reports the lowest float32, and not -inf, for a token that is ruled out."""
     return -math.inf if logprob < -3e38 else logprob
 
 

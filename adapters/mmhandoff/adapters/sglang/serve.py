@@ -46,6 +46,7 @@ def serve(words: Sequence[str], settings: ServerSettings) -> None:
 
 
 def with_handoff(words: Sequence[str]) -> Any:
+    """Parses the words after `sglang serve`, and adds the arguments that the handoff needs."""
     from sglang.srt.environ import envs
     from sglang.srt.server_args import prepare_server_args
 
@@ -86,7 +87,7 @@ def _managers(settings: ServerSettings, server_args: Any, port_args: Any) -> tup
 
 @asynccontextmanager
 async def _with_responses(lifespan: Any, app: Any) -> AsyncIterator[Any]:
-    """The tokenizer manager names the class for chats, but not that for the Responses API."""
+    """Replaces the Responses API's handler, for which SGLang has no hook as it has for chats."""
     from mmhandoff.adapters.sglang.chats import HandoffResponses
 
     async with lifespan(app) as state:

@@ -24,10 +24,8 @@ from mmhandoff.transport.intake import Intake, IntakeSettings, encoder_channels,
 # tests/sglang/test_types.py holds each of these to transformers.
 PROVEN = ("qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "qwen3_vl_moe")
 
-_PROCESSORS_VARIABLE, _PROCESSORS = (
-    "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE",
-    f"{__package__}.processors",
-)
+_PROCESSORS_VARIABLE = "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"
+_PROCESSORS = f"{__package__}.processors"
 _OWN_SPLIT = "it belongs to SGLang's own encoder split"
 # The arguments under which SGLang would ignore a handoff's rows or positions, or refuse them.
 _UNFIT = {

@@ -1,7 +1,7 @@
-"""An engine on a thread and an event loop of its own.
+"""Runs SGLang on a thread and an event loop of its own.
 
-On the service's, SGLang would take over SIGTERM, kill the process when its scheduler fails, and
-hold up every call while it copies rows.
+On the service's loop, SGLang would take over SIGTERM, kill the process when its scheduler fails,
+and hold up every call while it copies rows.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 class EngineThread:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """Call it on the main thread."""
+        """Call it on the main thread, since it sets a signal handler."""
         import sglang
 
         async def start() -> Any:
@@ -44,7 +44,7 @@ class EngineThread:
     async def stream(
         self, source: Callable[[], AsyncGenerator[T, None]]
     ) -> AsyncGenerator[T, None]:
-        """What `source` yields on the engine's loop. Closing this closes that."""
+        """Runs `source` on the engine's loop, and yields its items. Closing this stops it."""
         here = asyncio.get_running_loop()
         arrived: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
 
@@ -72,7 +72,7 @@ class EngineThread:
 
 
 def _give_up(*_: object) -> None:
-    """SGLang itself would wait for that process to exit, and then suggest a lack of memory."""
+    """Fails the start. SGLang would wait for the failed process, and then blame memory."""
     raise RuntimeError("one of its processes failed; the cause is in the log above")
 
 

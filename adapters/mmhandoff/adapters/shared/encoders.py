@@ -1,4 +1,4 @@
-"""The encoders as an engine's own HTTP server calls them."""
+"""How vLLM's and SGLang's HTTP servers call the encoders."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from mmhandoff.core.tensor import Lease
 from mmhandoff.rpc.credentials import read_tokens
 from mmhandoff.transport.intake import encoder_channels
 
-# A burst waits its turn, as on a stock server. Two servers then fit an encoder's default limit.
+# Further calls queue here, as a burst would on a stock server. At this number, two servers fit
+# within an encoder's default limit on requests.
 _CALLS_PER_ENCODER = 32
 # A call lasts until the tower has finished, so chats with video must leave turns for the others.
 _VIDEO_CALLS_PER_ENCODER = 24
@@ -37,14 +38,17 @@ class Encoders:
 
     @asynccontextmanager
     async def turn(self, body: Mapping[str, Any]) -> AsyncIterator[None]:
-        """Hold it while the client encodes `body`."""
+        """Waits until an encoder has room for `body`. Make the Encode call inside the block."""
         count = await self.client._encoders.count()
         video_turn = self._video_turns.take(count) if _has_video(body) else nullcontext()
         async with video_turn, self._turns.take(count):
             yield
 
     def handoff_of(self, encoded: AsyncEncoded) -> Handoff:
-        """Its leases name the encoder as the operator did, whatever that calls itself."""
+        """The handoff, with each lease pointing at the address that the client dialled.
+
+        The address that an encoder advertises is used only if --allow-encoder was given.
+        """
         if self._trusts_addresses:
             return encoded.handoff
         address = encoded._peer.address

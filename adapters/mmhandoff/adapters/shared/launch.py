@@ -22,6 +22,8 @@ OWN_TEMPLATE = (
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(IntakeSettings):
+    """The flags that `mmhandoff vllm serve` and `mmhandoff sglang serve` add to the engine's."""
+
     encoder: tuple[str, ...] = ()
     compatible_digest: tuple[str, ...] = ()
 
@@ -40,7 +42,7 @@ def set_defaults(groups: Iterable[Mapping[str, str]]) -> None:
 
 @contextmanager
 def start_errors(engine: str) -> Iterator[None]:
-    """Neither engine has an error type of its own for this."""
+    """Gives a failure to start a rule id, since the engines raise all kinds of exceptions."""
     try:
         yield
     except (MMHandoffError, ImportError):
@@ -74,6 +76,7 @@ def refuse_revision(given: Mapping[str, Any]) -> None:
 
 
 def host_intake(given: Mapping[str, Any] | None, engine: str) -> IntakeSettings:
+    """Reads a caller's `intake` argument, for an engine that takes rows in host memory."""
     try:
         settings = IntakeSettings(**given or {})
     except TypeError as error:
@@ -85,9 +88,10 @@ def host_intake(given: Mapping[str, Any] | None, engine: str) -> IntakeSettings:
 
 
 def require_interleaved(config: Any, engine: str) -> None:
+    """Refuses a config whose mRoPE transformers would interleave, and the engine would not."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     interleaved = [rope] if family_of(config.model_type).interleaves_mrope else []
-    if config.model_type == "cohere_compass":  # it has a set for each kind of layer, or None
+    if config.model_type == "cohere_compass":  # it has parameters, or None, per kind of layer
         interleaved = [each for each in rope.values() if isinstance(each, Mapping)]
     if not all(each.get("mrope_interleaved") for each in interleaved):
         raise InvalidRequestError(

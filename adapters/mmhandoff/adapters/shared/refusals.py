@@ -9,11 +9,13 @@ from urllib.parse import urlsplit
 
 from mmhandoff.core import errors
 
+# Failures that another attempt, or another encoder, may get past.
 TRANSIENT = (errors.UnavailableError, errors.LeaseLostError, errors.CorruptDataError)
 CALLERS_FAULT = (errors.InvalidRequestError, errors.LimitExceededError, errors.NotAllowedError)
 
 
 def reply_to(error: errors.MMHandoffError, log: logging.Logger) -> tuple[HTTPStatus, str]:
+    """The HTTP status and message for the caller."""
     if isinstance(error, errors.OverloadedError):
         return HTTPStatus.TOO_MANY_REQUESTS, str(error)
     if isinstance(error, CALLERS_FAULT) and not error.rule.startswith(("lease.", "setting.")):
@@ -27,7 +29,10 @@ def reply_to(error: errors.MMHandoffError, log: logging.Logger) -> tuple[HTTPSta
 
 
 def require_allowed(url: str, domains: Sequence[str] | None) -> None:
-    """The encoder's own list applies as well, and alone to redirects."""
+    """Applies the engine's --allowed-media-domains to a URL.
+
+    The encoder applies its own list as well, and only that list applies to redirects.
+    """
     if not domains or url.lstrip()[:4].lower() != "http":
         return
     parts = urlsplit(url.strip())

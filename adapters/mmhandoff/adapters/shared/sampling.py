@@ -1,4 +1,4 @@
-"""How an engine's sampling fails."""
+"""Sampling failures, in the same words on every engine."""
 
 from __future__ import annotations
 

@@ -104,7 +104,7 @@ class TrtllmEncoder:
         return also_on_device(into, encoded.rows[0])
 
     def _video(self, media: Media, given: Options) -> tuple[Any, Options, timing.Timing]:
-        """With the options that the engine's processor is to be given, and the video's times."""
+        """The engine's `VideoData`, the options for its processor, and the video's times."""
         from tensorrt_llm.inputs.multimodal_data import VideoData
 
         sampler = self._processor.video_processor
@@ -122,7 +122,10 @@ class TrtllmEncoder:
         return data, given, timing.of_frames(self._checkpoint, clip.times, facts)
 
     def _bound_resizing(self, modality: str, pixels: Array, given: Options) -> None:
-        """An estimate, since the engine's transformers cannot count patches without making them."""
+        """Applies the pixel limit to an estimate of the size after resizing.
+
+        The engine's release of transformers cannot count patches without making them.
+        """
         size = given.get("size") or dict(getattr(self._processor, f"{modality}_processor").size)
         area = math.prod(pixels.shape[:-1])
         if given.get("do_resize", True):
@@ -142,7 +145,7 @@ class _Writer(PromptWriter):
         self._slots = re.compile("|".join(map(re.escape, slots)))
 
     def _splice(self, text: str, items: Sequence[Expansion]) -> Spliced:
-        """The engine's transformers has no method for this."""
+        """Puts each item's text in its slot. The engine's release of transformers cannot."""
         spliced, *between = self._slots.split(text)
         spans = []
         for item, after in zip(items, between, strict=True):

@@ -141,7 +141,10 @@ class TrtllmEngine:
 
 
 async def _reclaiming(response: Awaitable[object], exports: Exports) -> None:
-    """An error does not say whether the worker had opened the request's handles."""
+    """Awaits a response, and frees the request's handles if it fails.
+
+    The error does not say whether the worker had opened them.
+    """
     try:
         await response
     except Exception:

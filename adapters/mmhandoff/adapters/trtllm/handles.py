@@ -37,17 +37,18 @@ class Exports:
         return handle
 
     def add_by_value(self, tensor: torch.Tensor) -> Handle:
-        """A release that can put the bytes in the handle itself takes no other for decoding."""
+        """Puts the bytes in the handle itself. A release that can do so needs that to decode."""
         if not hasattr(container := _container(), "from_tensor_bytes"):
             return self.add(tensor)
         handle: Handle = container.from_tensor_bytes(tensor).dump_to_dict()
         return handle
 
     def reclaim(self) -> None:
-        """For a request that has failed, whether or not the worker opened its handles.
+        """Frees the handles of a failed request, whether or not the worker opened them.
 
-        These are files in host memory. One that the worker has opened and dropped is gone, and
-        cannot be opened. One that it still has is unlinked early, and its mapping stays whole.
+        They name files in host memory. A file that the worker has opened and dropped is gone, and
+        cannot be opened. A file that it still has is unlinked early, and the worker's mapping stays
+        whole.
         """
         handles, self._unopened = self._unopened, []
         for handle in handles:
@@ -64,7 +65,7 @@ class Exports:
 
 
 def open_all(handles: Iterable[Handle]) -> list[torch.Tensor]:
-    """If one cannot be opened, the rest still are."""
+    """If one handle cannot be opened, the rest are still freed."""
     rest = iter(handles)
     try:
         return [_open(handle) for handle in rest]
@@ -73,6 +74,7 @@ def open_all(handles: Iterable[Handle]) -> list[torch.Tensor]:
 
 
 def discard(handles: Iterable[Handle]) -> None:
+    """Opening a handle and dropping its tensor is what frees the memory."""
     for handle in handles:
         try:
             _open(handle)
@@ -81,7 +83,7 @@ def discard(handles: Iterable[Handle]) -> None:
 
 
 def mrope_handles(params: Any) -> list[Handle]:
-    """Those on a result's `DisaggregatedParams`, which may be None."""
+    """The mRoPE handles of a result's `DisaggregatedParams`, which may be None."""
     return [handle for name in _MROPE_FIELDS if (handle := getattr(params, name, None)) is not None]
 
 

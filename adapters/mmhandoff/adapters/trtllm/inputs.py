@@ -24,7 +24,7 @@ _MAX_SALT_BYTES = 256
 
 
 def layout_fields(checked: CheckedHandoff) -> dict[str, list[int]]:
-    """A run is pads only, as when the engine encodes for itself, so there are no special tokens."""
+    """The engine's description of a layout. Its runs hold pads alone, as when it encodes itself."""
     items = checked.handoff.items
     runs = [run for item in items for run in item.runs]
     return {
@@ -83,7 +83,10 @@ def engine_inputs(
 def decode_inputs(
     checked: CheckedHandoff, hashes: list[list[int]], mrope: dict[str, Handle]
 ) -> Any:
-    """`PreprocessedInputs` with no rows. Token ids alone would match any image of the same size."""
+    """`PreprocessedInputs` for a decode worker: no rows, but the items' hashes.
+
+    By token ids alone, its KV cache would match any image of the same size.
+    """
     from tensorrt_llm.inputs.multimodal import MultimodalParams
     from tensorrt_llm.llmapi.llm import PreprocessedInputs
 
@@ -129,6 +132,7 @@ def _by_layout_field(
     embeddings: list[Handle],
     mrope: dict[str, Handle],
 ) -> Any:
+    """For a release whose processor takes a finished layout in `multimodal_input_layout`."""
     from tensorrt_llm import DisaggregatedParams
 
     token_ids = layout["prompt_token_ids"]
@@ -156,6 +160,7 @@ def _by_hand(
     embeddings: list[Handle],
     mrope: dict[str, Handle],
 ) -> Any:
+    """Builds what the engine's processor would, since that would rebuild the prompt."""
     from tensorrt_llm.inputs.multimodal import MultimodalParams
     from tensorrt_llm.inputs.registry import maybe_compute_mm_embed_cumsum
 
@@ -165,7 +170,7 @@ def _by_hand(
         "layout_metadata": {"item_types": layout["item_types"]},
         **_mrope_data(mrope),
     }
-    # Chunked prefill and KV reuse find their rows by it.
+    # Chunked prefill and KV reuse find their rows by this running count of pads.
     token_ids = layout["prompt_token_ids"]
     maybe_compute_mm_embed_cumsum(token_ids, {"multimodal_data": data}, llm.input_processor)
     return MultimodalParams(multimodal_input=_hashed_runs(layout, hashes), multimodal_data=data)

@@ -1,4 +1,7 @@
-"""The model types that the engine splits, and the refusal of every other model and handoff."""
+"""The model types whose prefill TensorRT-LLM can run apart from their encoder.
+
+Any other model is refused here, and so is a handoff that the engine could not run.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,12 @@ NO_TOWER = "TLLM_MULTIMODAL_DISAGGREGATED"  # "1": the workers build no vision t
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
+    """How the engine separates one model type's encoder from its prefill."""
+
     position_scheme: str = "mrope"
-    reads_layout_field: bool = False  # its processor does, in a release that has the field
+    reads_layout_field: bool = False  # its processor reads `multimodal_input_layout`, if present
     needs_tower: bool = False  # its forward pass raises without one, even when given rows
-    cannot_encode: str = ""  # why no handoff is made of what its `MultimodalEncoder` gives
+    cannot_encode: str = ""  # why its `MultimodalEncoder` is not served, if it is not
 
 
 _QWEN3 = Split(reads_layout_field=True)
@@ -110,7 +115,10 @@ def require_runnable(llm: Any, checked: CheckedHandoff) -> None:
 
 
 def _row_token_ids(llm: Any) -> set[int]:
-    """Empty in older source, which puts rows at ids past the vocabulary."""
+    """The token ids at which the engine puts rows.
+
+    It is empty for an older release, which puts rows at ids past the vocabulary.
+    """
     processor = llm.input_processor
     of_media, markers = (
         set() if ids is None else set(ids.tolist())

@@ -42,14 +42,14 @@ _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 @dataclass(frozen=True)
 class Processed:
-    """It holds tensors and no handles, so it may be dropped without being run."""
+    """The output of the engine's processor. It has no handles yet, so it may be dropped unused."""
 
     inputs: Any  # the engine's PreprocessedInputs
     expansions: list[Expansion]  # with no text
 
     @property
     def pixels(self) -> torch.Tensor:
-        """Until it is run."""
+        """Valid only before `run`, which replaces the tensor with a handle."""
         modality, data = self.expansions[0].modality, self.inputs.multimodal_params.multimodal_data
         pixels: torch.Tensor = data[modality][_PIXELS[modality]]
         return pixels
@@ -83,7 +83,7 @@ def process(
     inputs: Mapping[str, Any],
     timings: Sequence[timing.Timing] = (),
 ) -> Processed:
-    """Grids come from the processor's output. Times come from its input, unless they are given."""
+    """Runs the engine's processor. Frame times come from `timings`, or else from `inputs`."""
     modality, media = _only_modality(inputs)
     if modality == "video":
         _require_sampled(inputs.get("mm_processor_kwargs") or {})
@@ -114,7 +114,7 @@ def process(
 
 
 def run(encoder: Any, processed: Processed) -> Encoded:
-    """Run the vision tower, and open every handle that comes back. Once for a `Processed`."""
+    """Runs the vision tower, and opens every handle that comes back. Call it once per input."""
     params = processed.inputs.multimodal_params
     with typed_errors(encoder):
         with handles.EXPORT_LOCK:
@@ -199,7 +199,7 @@ def _require_room(encoder: Any, num_patches: int, num_tokens: int) -> None:
 def check_alone(
     checkpoint: Checkpoint, expansion: Expansion, encoded: Encoded, limits: Limits
 ) -> None:
-    """One item as a prompt of its own, but for its rows' values. The service checks those."""
+    """Checks one item as a prompt of its own. The service checks the rows' values itself."""
 
     def leased(rows: torch.Tensor) -> TensorHandle:
         return TensorHandle(dtype_name(rows), tuple(rows.shape), Lease("unread", "unread"))
@@ -224,9 +224,10 @@ def assemble(
     limits: Limits | None = None,
     describe: Callable[[torch.Tensor], TensorHandle] = _inline,
 ) -> Handoff:
-    """The positions are the engine's, and the rules derive them again from the grids.
+    """Builds and checks a handoff from the engine's token ids, rows and positions.
 
-    Where the engine had to guess a video's times, they are derived from the real ones instead.
+    The rules derive the positions again from the grids, and so check the engine's. Where the engine
+    had to guess a video's times, its positions are replaced by those of the real times.
     """
     identity, ids = checkpoint.identity, np.array(encoded.token_ids, np.int64)
     if len(encoded.rows) != len(expansions):
@@ -255,7 +256,11 @@ def assemble(
 
 
 def _controls(form: PromptFormat, ids: Indices, expansions: Sequence[Expansion]) -> list[Indices]:
-    """Pads are dealt out in order, by each grid's cells. A video also owns the markers by them."""
+    """The indices of each item's control tokens in the prompt.
+
+    Pads go to the items in order, as many as each grid has cells. A video also owns the start and
+    end markers next to its pads.
+    """
     counts = [e.grid.t * e.grid.cells_per_step(form.spatial_merge_size) for e in expansions]
     owed = np.repeat([form.pad_ids[each.modality] for each in expansions], counts)
     pads = np.flatnonzero(np.isin(ids, list(form.pad_ids.values())))

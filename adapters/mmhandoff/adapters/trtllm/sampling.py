@@ -14,9 +14,9 @@ from mmhandoff.adapters.models.checkpoint import Checkpoint
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling, finite_penalty
 
-# Earlier releases have these fields too, so only the number tells whether they do anything.
-_LATE = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_p")
-_LATE_SINCE = Version("1.3.0rc25")
+# Earlier releases accept these options but ignore them, so only the version tells if they work.
+_NEWER_OPTIONS = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_p")
+_NEWER_OPTIONS_SINCE = Version("1.3.0rc25")
 
 
 def offered(llm: Any) -> list[str]:
@@ -25,11 +25,11 @@ def offered(llm: Any) -> list[str]:
     args, names = llm.args, ["stop_token_ids", "ignore_eos"]
     if args.guided_decoding_backend:
         names.append("response_format")
-    # The rest are the work of its TorchSampler. Later releases have no `sampler_type`.
+    # The other options need the engine's TorchSampler. Later releases have no `sampler_type`.
     if not args.speculative_config and getattr(args, "sampler_type", None) != "TRTLLMSampler":
         names += ["logit_bias", "min_tokens", "top_logprobs"]
-        if Version(tensorrt_llm.__version__) >= _LATE_SINCE:
-            names += _LATE
+        if Version(tensorrt_llm.__version__) >= _NEWER_OPTIONS_SINCE:
+            names += _NEWER_OPTIONS
     return names
 
 
@@ -80,15 +80,19 @@ def end_ids(checkpoint: Checkpoint) -> set[int]:
 
 
 def ends_answer(sampling: Sampling, ends: Collection[int], token_id: int, index: int) -> bool:
-    """The engine may go on past such a token, or call it "length" if it is the last allowed."""
+    """Whether this token ends the answer.
+
+    The engine may generate past a stop token, or report "length" if it was the last token allowed.
+    """
     is_stop = token_id in sampling.stop_token_ids or (token_id in ends and not sampling.ignore_eos)
     return is_stop and index >= sampling.min_tokens
 
 
 def _never_stops(sampling: Sampling) -> bool:
-    """The engine's `ignore_eos` turns off stop tokens too, so `ends_answer` must find the end.
+    """Whether to set the engine's `ignore_eos`, and leave `ends_answer` to find the end.
 
-    Its `min_tokens` needs that, since it holds back only the first end-of-sequence token.
+    That flag turns off stop tokens too. `min_tokens` also needs it, since the engine would suppress
+    only the first of a model's end-of-sequence tokens.
     """
     return bool(sampling.ignore_eos or sampling.min_tokens) and not sampling.json_schema
 
@@ -96,7 +100,7 @@ def _never_stops(sampling: Sampling) -> bool:
 def _guided(sampling: Sampling) -> Any:
     from tensorrt_llm.sampling_params import GuidedDecodingParams
 
-    if sampling.min_tokens:  # after a whole value no token would be left, which ends the worker
+    if sampling.min_tokens:  # a complete value would leave no legal token, and crash the worker
         message = "on TensorRT-LLM, min_tokens cannot be used with response_format"
         raise InvalidRequestError("sampling.invalid", message, "min_tokens")
     return GuidedDecodingParams(json=sampling.json_schema)

@@ -36,15 +36,16 @@ class Media(NamedTuple):
 
 
 def claims_of(checked: CheckedHandoff) -> bytes:
-    """What tells handoffs with the same token ids apart, whether their rows are inline or not."""
+    """A digest that tells apart handoffs with the same token ids, wherever their rows are."""
     following = checked.decode_positions(checked.num_tokens, checked.num_tokens + 1)
     return digest([item.content_key.hex() for item in checked.handoff.items], following.tobytes())
 
 
 def write(params: Any, token_ids: list[int], media: Media | None) -> bytes:
-    """0.1.0 refuses a name that it does not know, and keeps the last of two equal names.
+    """Packs the state as one msgpack map.
 
-    So `media` goes first, under a second "prompt".
+    Release 0.1.0 refuses a key that it does not know, and keeps the last of two equal keys. So
+    `media` is hidden from it under an earlier, duplicate "prompt" key.
     """
     pairs = [(name, value) for name in FIELDS if (value := getattr(params, name)) is not None]
     pairs = [("prompt", media)] * bool(media) + pairs + [("prompt", _prompt_digest(token_ids))]
@@ -87,7 +88,10 @@ def _hashes(media: Any, checked: CheckedHandoff) -> list[list[int]]:
 
 
 def _one_off_hashes(checked: CheckedHandoff) -> list[list[int]]:
-    """The handoff's own would be a claim, which could file one image's KV under another's name."""
+    """Random hashes, which match nothing in the KV cache.
+
+    The handoff's own keys are unconfirmed here, and could file one image's KV under another's name.
+    """
     if items := checked.handoff.items:
         _log.info("a decode state has no item hashes, as from 0.1.0, so its media is not reused")
     return [[secrets.randbits(31) for _ in range(8)] for _ in items]

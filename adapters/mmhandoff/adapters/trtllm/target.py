@@ -49,7 +49,7 @@ def checkpoint_of(engine: Any) -> Checkpoint:
 
 
 def start(kind: str, backend: Backend) -> Any:
-    """`kind` is the name of the engine's class."""
+    """Starts the engine's class of that name: "LLM" or "MultimodalEncoder"."""
     if reserved := sorted(_RESERVED & backend.engine_args.keys()):
         raise _invalid(f"--engine-args may not set {reserved}, which come from --model")
     if backend.device not in ("auto", "cuda"):
@@ -78,7 +78,7 @@ def start(kind: str, backend: Backend) -> Any:
 
 
 def require_context(engine: Any, num_tokens: int) -> None:
-    """The worker would refuse this before it opened the request's handles."""
+    """Refuses a long prompt here. The worker would do so without freeing the request's handles."""
     if num_tokens >= (most := context_tokens(engine)):
         message = f"the prompt has {num_tokens} tokens, which leaves none of the engine's {most}"
         raise LimitExceededError("limit.prompt_tokens", message, "token_ids")
@@ -112,9 +112,10 @@ def require_own_process(encoder: Any) -> None:
 
 
 def reuses_prefixes(llm: Any) -> bool:
-    """For a model with recurrent layers, the worker may turn reuse off in its own arguments.
+    """Whether the engine really reuses KV blocks.
 
-    Nothing reports that, so such a model is given one prompt twice.
+    For a model with recurrent layers, the worker may turn reuse off and report nothing. So such a
+    model is given one prompt twice, to see whether the second is a hit.
     """
     from tensorrt_llm import SamplingParams
 

@@ -53,7 +53,7 @@ def render_checked(checked: CheckedHandoff, target: Target, params: Any) -> tupl
 
 
 def within_positions(checked: CheckedHandoff, target: Target, params: Any) -> Any:
-    """An answer ends where the positions do, just as it ends with the context."""
+    """Caps `max_tokens`, so that the answer ends before the mRoPE positions run out."""
     if not checked.handoff.mrope:
         return params
     most = target.rotary_table.longest_answer(positions_through_next(checked))
@@ -93,7 +93,7 @@ async def generate(
 
 
 async def fetch_costs(llm: Any, target: Target, params: Any) -> list[Any]:
-    """One for each worker that has fetched the request's rows, and can be asked."""
+    """The cost of the request's fetch, from each worker that can be asked."""
     ticket = _ticket(target, params)
     return await _answers(llm, "mmhandoff_cost", ticket) if ticket else []
 
@@ -117,7 +117,7 @@ async def _answers(llm: Any, method: str, ticket: str) -> list[Any]:
 
 
 async def _cause(llm: Any, target: Target, params: Any) -> errors.MMHandoffError:
-    """vLLM tells only that a request failed."""
+    """Asks the workers why a request failed, since vLLM says only that it did."""
     if (ticket := _ticket(target, params)) and (error := await fetch_failure(llm, ticket)):
         return error
     return errors.InternalError("engine.request_failed", "vLLM failed the request; see its log")

@@ -1,6 +1,6 @@
-"""A chat as vLLM's server holds it, to a request for the encoder.
+"""Turns a chat, as vLLM's server holds it, into a request for the encoder.
 
-vLLM's own code reads the text, so that a chat means the same with an image as without. An option
+vLLM's own code parses the text, so that a chat means the same with an image as without. An option
 that the encoder cannot honour is refused by name.
 """
 
@@ -35,21 +35,22 @@ _MODALITIES = {
     "audio_url": "audio",
     "input_audio": "audio",
 }
-# vLLM also takes a uuid alone in a part of these kinds.
-_ONLY_EMPTY = {
+# A part of these types is accepted only if it has no data, and names earlier media by its uuid.
+_BY_UUID_ONLY = {
     "image_pil": "image",
     "image_embeds": "image",
     "video_embeds": "video",
     "audio_embeds": "audio",
 }
 _NOT_MEDIA = (*TEXT_PART_TYPES, "tool_reference", "prompt_embeds")
-# It holds an item's place while vLLM reads the messages: the one kind of part that is left alone.
+# This stands in for an item while vLLM parses the messages. vLLM leaves no other type of part
+# alone.
 _PLACE = {"type": "tool_reference", "name": "mmhandoff\0media"}
 _OWN_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
 def take_media(given: Sequence[Mapping[str, Any]]) -> tuple[list[Entry], list[Entry]]:
-    """The messages with a place for each item, and the items as the SDK's parts."""
+    """The messages with `_PLACE` for each item, and the items as the SDK's parts."""
     messages, media = [dict(message) for message in given], []
     for index, message in enumerate(messages):
         if isinstance(message.get("content"), str | None):
@@ -70,7 +71,7 @@ def _item(part: Entry, kind: str, source: object, at: str) -> Entry:
     if kind == "input_audio" and isinstance(source, dict):
         source = source.get("data") and f"data:;base64,{source['data']}"
     is_recalled = bool(uuid) and not source
-    if not (modality := _MODALITIES.get(kind) or (is_recalled and _ONLY_EMPTY.get(kind))):
+    if not (modality := _MODALITIES.get(kind) or (is_recalled and _BY_UUID_ONLY.get(kind))):
         raise unsupported(
             at, f"{at} has type {kind!r}, but media must be an image, video or audio file"
         )
@@ -105,7 +106,8 @@ def encoder_request(
         conversation = hf._convert_developer_to_system(conversation)
         conversation = hf._consolidate_system_messages(conversation)
 
-    # vLLM drops the arguments that the template does not read, where the encoder refuses them.
+    # Drop the arguments that the template does not read, as vLLM does. The encoder would refuse
+    # them.
     arguments = hf.resolve_chat_template_kwargs(tokenizer, template, arguments, False)
     del arguments["return_dict"]
     body = {name: arguments.pop(name, None) for name in _OWN_FIELDS}
@@ -152,7 +154,7 @@ def _with_media(conversation: list[Entry], media: list[Entry]) -> list[Entry]:
 
 
 def _require_few_enough(media: list[Entry], limits: Mapping[str, Any]) -> None:
-    """By what the operator set. With no tower, vLLM's own check would allow none."""
+    """Applies --limit-mm-per-prompt. Without a tower, vLLM's own check would allow no media."""
     for modality, count in Counter(_MODALITIES[item["type"]] for item in media).items():
         most = getattr(limits.get(modality), "count", None)
         if most is not None and count > most:
@@ -162,7 +164,7 @@ def _require_few_enough(media: list[Entry], limits: Mapping[str, Any]) -> None:
 
 
 def require_untouched(token_ids: Sequence[int], tokenizer: Any, params: Any) -> None:
-    """Only the encoder writes a layout, so these options pass only if they would change nothing."""
+    """Refuses truncation and special tokens, unless they would leave the prompt as it is."""
     limit = params.truncate_prompt_tokens
     if limit is not None and len(token_ids) > (
         params.max_truncation_tokens if limit < 0 else limit

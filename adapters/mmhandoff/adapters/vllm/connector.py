@@ -1,11 +1,13 @@
-"""An EC connector, by which rows go from an encoder straight to vLLM's workers.
+"""An encoder-cache (EC) connector, by which rows go from an encoder straight to vLLM's workers.
 
-The scheduler tells the workers from which row a request needs each item, and runs it only as far as
-all of them have reported rows. They report nothing before they have confirmed all of its leases. So
-no step can lack rows, and nothing is read from a cache under a key that is only claimed.
+The scheduler tells the workers the first row of each item that a request needs. The workers fetch
+from there, and report what has arrived. The scheduler runs the request only as far as every worker
+has its rows, so no step can lack one. A worker reports nothing until the encoder has confirmed all
+of the request's leases, so no cache is read under a key that a caller merely claims.
 
-An order says what to fetch. It has a `handoff`, and a `ticket` by which to ask how that went. With
-`num_requests`, the workers release the leases once so many requests have come and have every row.
+Each request comes with an order: a dict with the `handoff` to fetch, and a `ticket` by which the
+front end can later ask how the fetch went. If the order also has `num_requests`, the workers
+release the leases once that many requests have arrived and every row has been fetched.
 """
 
 from __future__ import annotations
@@ -33,25 +35,32 @@ from mmhandoff.adapters.vllm.stretches import Stretch
 from mmhandoff.adapters.vllm.target import connector_settings
 
 _log = logging.getLogger("mmhandoff.vllm")
-_REMEMBERED = 1024
-_IDLE_WAIT_SECONDS = 0.01  # the most by which that can delay a new request
+_REMEMBERED = 1024  # fetches that the front end can still ask about
+_IDLE_WAIT_SECONDS = 0.01  # an idle worker's wait for rows, which can delay a new request
 
 
 @dataclass
 class Orders(base.ECConnectorMetadata):  # type: ignore[misc]
-    """From the scheduler to the workers. Fetches have numbers, since request ids can recur."""
+    """One step's message from the scheduler to the workers.
+
+    A fetch is named by a serial number, since request ids can be reused.
+    """
 
     fetch: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     want: dict[int, dict[str, int]] = field(default_factory=dict)  # the first row of each item
     load: list[tuple[int, Stretch, range]] = field(default_factory=list)  # rows within the stretch
     release: list[int] = field(default_factory=list)
     drop: list[int] = field(default_factory=list)
-    may_wait: bool = False  # for rows, since the engine has nothing else to do
+    may_wait: bool = False  # the engine is idle, so a worker may block until rows arrive
 
 
 @dataclass
 class Reports(base.ECConnectorWorkerMetadata):  # type: ignore[misc]
-    """Each entry has a worker's name, a fetch, and what has arrived, or None if it failed."""
+    """One step's message from the workers to the scheduler.
+
+    Each entry has a worker's name, a fetch's serial, and what has arrived, or None if the fetch
+    failed.
+    """
 
     entries: list[tuple[str, int, Arrival | None]]
 
@@ -61,16 +70,16 @@ class Reports(base.ECConnectorWorkerMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Fetch:
-    """The choices of one HTTP request share one."""
+    """The scheduler's view of one order. The `n` choices of one HTTP request share a fetch."""
 
     serial: int
     order: Mapping[str, Any]
     num_workers: int
-    num_rows: dict[str, int]  # by item, as the next two are
-    wanted: dict[str, int] = field(default_factory=dict)  # the first row; it never rises
-    arrived: dict[str, dict[str, range]] = field(default_factory=dict)  # by worker
+    num_rows: dict[str, int]  # by item hash
+    wanted: dict[str, int] = field(default_factory=dict)  # each item's first row; it never rises
+    arrived: dict[str, dict[str, range]] = field(default_factory=dict)  # by item, then worker
     request_ids: set[str] = field(default_factory=set)  # those that have not ended
-    num_requests: int = 0  # ever
+    num_requests: int = 0  # including those that have ended
     is_released: bool = False
 
     def has(self, item: str, start: int, stop: int) -> bool:
@@ -88,7 +97,7 @@ class _Input(NamedTuple):
     place: Any  # vLLM's PlaceholderRange
 
     def rows_at(self, start: int, stop: int) -> range:
-        """Those of prompt tokens [start, stop), counted from the stretch's first."""
+        """The rows within prompt tokens [start, stop), counted from the stretch's first row."""
         ends = (min(max(each - self.place.offset, 0), self.place.length) for each in (start, stop))
         return range(*self.place.get_embeds_indices_in_range(*ends))
 
@@ -100,12 +109,16 @@ class _Request(NamedTuple):
 
 
 class GatedCache(EncoderCacheManager):  # type: ignore[misc]
-    """vLLM ends a step before an input for which this has no room, and a connector cannot."""
+    """vLLM's encoder cache manager, but it has no room for an input whose rows have not arrived.
+
+    The scheduler then ends the step before that input. A connector has no other way to ask for
+    that.
+    """
 
     has_rows: Callable[[Any, int], bool]
 
     def check_and_update_cache(self, request: Any, input_id: int) -> bool:
-        """An entry is no hit by itself: it has only the rows that earlier steps read."""
+        """An entry alone is not a hit, since it holds only the rows that earlier steps read."""
         is_hit: bool = self.has_rows(request, input_id) and super().check_and_update_cache(
             request, input_id
         )
@@ -127,9 +140,11 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._is_behind_http = bool(settings.encoder)
         # Only the first pipeline stage embeds.
         self._num_workers = parallel.world_size // parallel.pipeline_parallel_size
-        # Otherwise an empty step can be one that waits for another stage, or another engine.
+        # With more stages or replicas, an empty step does not mean that the engine is idle.
         self._steps_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
-        self._lookahead: int = vllm_config.num_prefill_lookahead_tokens  # a drafter's
+        self._lookahead: int = vllm_config.num_prefill_lookahead_tokens  # read ahead by a drafter
+
+        # The scheduler's state
         self._serials = count()
         self._requests: dict[str, _Request] = {}
         self._shared: dict[str, int] = {}  # serials by ticket
@@ -137,6 +152,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._failed: set[str] = set()
         self._orders = Orders()
 
+        # A worker's state
         self._name = uuid.uuid4().hex
         self._holdings: dict[int, tuple[object, Holding]] = {}  # each with its ticket
         self._has_just_reported = False
@@ -144,7 +160,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self.latest: deque[tuple[object, Holding]] = deque(maxlen=_REMEMBERED)
         if role == base.ECConnectorRole.WORKER:
             self._fetcher = Fetcher(settings.intake, leases_last=self._is_behind_http)
-        elif manager.encoder_cache_manager_cls is None:  # the scheduler reads it after making this
+        elif manager.encoder_cache_manager_cls is None:  # read once the connector has been made
             manager.encoder_cache_manager_cls = f"{__name__}.{GatedCache.__name__}"
 
     # In the scheduler
@@ -183,15 +199,19 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._release_if_served(fetch)
 
     def ensure_cache_available(self, request: Any, num_computed_tokens: int) -> bool:
-        """vLLM asks before every step, and a waiting request's hit may have grown or shrunk."""
+        """Whether the request may be scheduled. This also tells the workers which rows it needs.
+
+        vLLM asks before every step, and a waiting request's prefix hit may have changed meanwhile.
+        """
         if request.request_id in self._failed:
             return False
         if (own := self._requests.get(request.request_id)) is None:
             return True
         if request.num_computed_tokens >= request.num_prompt_tokens:
             return True
-        # Starting fixes a request's hit, which grows while an earlier request computes the same
-        # item. So it does not start for the text before its first rows, or for a block's remainder.
+        # A request's prefix hit is fixed when it starts, but grows while it waits if an earlier
+        # request is computing the same item. So it waits for the first rows that it needs, and
+        # after a hit for those in the next block too, though it could run the text before them.
         has_hit = request.num_computed_tokens < num_computed_tokens
         horizon = num_computed_tokens + self._vllm_config.cache_config.block_size if has_hit else 0
         first_rows, awaited, is_covered = dict(own.fetch.num_rows), [], True
@@ -259,7 +279,7 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         if (own := self._requests.get(request.request_id)) and index in own.inputs:
             return own.fetch.is_ready(own.inputs[index].stretch)
         if is_unordered := self.has_cache_item(request.mm_features[index].identifier):
-            self._failed.add(request.request_id)  # a streaming session added it, with no order
+            self._failed.add(request.request_id)  # a streaming session added it without an order
         return not is_unordered
 
     def _want(self, fetch: _Fetch, first_rows: Mapping[str, int]) -> None:
@@ -307,9 +327,9 @@ class HandoffConnector(base.ECConnectorBase):  # type: ignore[misc]
         self._fetcher.release([lease for each in served for lease in each.leases])
         for serial in orders.drop:
             (holding := self._holdings.pop(serial)[1]).task.cancel()
-            del holding.task  # or `latest` would keep its frames, and in them the handoff
-        # Between steps, vLLM spins with the GIL that a fetch needs. But it may have scheduled this
-        # step before it read the last report.
+            del holding.task  # or `latest` would keep the task's frames, and so the handoff
+        # Between steps vLLM spins, holding the GIL that a fetch needs, so an idle worker waits
+        # here. It does not wait just after a report, which the scheduler may not have read yet.
         if orders.may_wait and not self._has_just_reported:
             self._fetcher.wait_for_news(_IDLE_WAIT_SECONDS)
 

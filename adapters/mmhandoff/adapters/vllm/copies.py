@@ -1,4 +1,4 @@
-"""A worker's rows: one copy of each item, which requests share and then leave as a cache."""
+"""A worker's one copy of each item's rows. Requests share it, and it then stays as a cache."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from mmhandoff.transport.arena import Arena, Slot
 from mmhandoff.transport.ranges import Ranges
 from mmhandoff.transport.threads import run_to_end
 
-# Each passage to another thread and back waits for the model to let go of the GIL.
+# A copy under this size stays on the event loop, since each hop to or from a thread must wait for
+# the model to let go of the GIL.
 _COPIED_HERE_BYTES = 8 << 20
 
 
 @dataclass(eq=False)
 class Copy:
-    """A row that is present is never written again, so any thread of a holder may read it."""
+    """One item's rows. A row that is present is never written again, so any thread may read it."""
 
     slot: Slot
     rows: Array
@@ -34,19 +35,19 @@ class Copy:
         return range(*gaps[0]) if gaps else None
 
     def around(self, row: int) -> range:
-        """The present rows that reach to `row` from either side."""
+        """The unbroken range of present rows that contains `row` or ends at it. It may be empty."""
         found = self.present.around(row) or self.present.around(row - 1)
         return range(*found or (row, row))
 
     async def take(self, source: Array, rows: range, verify: Callable[[], None]) -> None:
-        """Those of `rows` that are lacking. Call it with `filling` held."""
+        """Copies in those of `rows` that are not yet present. Call it with `filling` held."""
         gaps = self.present.missing(rows.start, rows.stop)
 
         def copy() -> None:
             for start, stop in gaps:
                 self.rows[start:stop].view(np.uint8)[...] = source[start:stop].view(np.uint8)
 
-        if source is not self.rows:  # or they were received there
+        if source is not self.rows:  # otherwise they were received in place
             if len(rows) * self.rows.strides[0] < _COPIED_HERE_BYTES:
                 copy()
             else:
@@ -59,7 +60,7 @@ class Copy:
 
 
 class Copies:
-    """For one event loop. Items go by their hashes, which a caller must have confirmed."""
+    """The copies by item hash, for one event loop. Confirm an item's lease before asking for it."""
 
     def __init__(self, max_bytes: int, wait_seconds: float) -> None:
         self._arena = Arena(max_bytes, wait_seconds=wait_seconds)
@@ -75,9 +76,10 @@ class Copies:
     async def hold(
         self, handles: Mapping[str, TensorHandle], tell: Callable[[str], None], held: ExitStack
     ) -> dict[str, Copy]:
-        """All at once, or two requests could each wait for the room that the other has.
+        """Reserves room for all of a request's items, until `held` is closed.
 
-        `tell` is given an item's hash whenever it gains rows, until `held` is closed.
+        They are reserved together, or two requests could each wait for the room that the other has.
+        `tell` is called with an item's hash whenever that item gains rows.
         """
 
         def lacking() -> list[str]:

@@ -30,7 +30,7 @@ from mmhandoff.transport.intake import IntakeSettings
 from mmhandoff.transport.threads import run_to_end
 
 _ASKING_SECONDS = 10.0  # the longest that an answer's end waits to learn what its fetch cost
-_NOT_COMPILED = "Invalid structured outputs:"  # of a schema that had passed vLLM's first check
+_NOT_COMPILED = "Invalid structured outputs:"  # a schema passed vLLM's check, but did not compile
 
 ENVIRONMENT = (
     # Otherwise vLLM opens a socket to a public address to learn its own, and listens there.
@@ -58,7 +58,8 @@ class VllmEngine:
 
         with start_errors("vLLM"):
             arguments = AsyncEngineArgs(**_arguments(backend, intake or IntakeSettings()))
-            # It chooses the size of a step. With none, a large GPU gets a small one's.
+            # The usage context sets the default batch size. Without one, a large GPU gets the
+            # default of a small one.
             config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
             self._target = describe(config)  # before any weight is loaded
             self._llm = AsyncLLM.from_vllm_config(
@@ -68,7 +69,7 @@ class VllmEngine:
             )
         self.model = replace(self._target.model, name=backend.name)
         self.tokenizer = self._target.tokenizer
-        # Its workers may have cut the context down to what their memory holds.
+        # vLLM's workers may have cut the context down to what their memory holds.
         self.context_tokens: int = config.model_config.max_model_len
         self.prefix_reuse = bool(config.cache_config.enable_prefix_caching)
         self.sampling_features = offered(config)
@@ -86,7 +87,7 @@ class VllmEngine:
         async with AsyncExitStack() as at_end, aclosing(outputs):
             asking = None
             async for output in outputs:
-                if asking is None:  # beside the answer, so that only its last token waits
+                if asking is None:  # in the background, so that only the last token waits for it
                     asking = asyncio.create_task(self._credit(checked, rows, params, output))
                     at_end.push_async_callback(asyncio.wait, [asking], timeout=_ASKING_SECONDS)
                 for step in steps(output, sampling.top_logprobs):
@@ -111,10 +112,11 @@ class VllmEngine:
         except MMHandoffError as error:
             if error.rule == "engine.refused" and _NOT_COMPILED in error.message:
                 raise bad_schema("vLLM", error.message.partition(_NOT_COMPILED)[2]) from None
-            # vLLM gives no cause for this or for a failed fetch, but the workers name the latter.
+            # vLLM gives no cause for a failed fetch or for a grammar at a dead end. The worker
+            # extension would have named a failed fetch, which leaves the grammar.
             has_no_cause = error.rule == "engine.request_failed" and error.__cause__ is None
             if has_no_cause and needs_rows:
-                await _raise_if_unmade(checked, rows)
+                await _raise_if_unfetchable(checked, rows)
             if has_no_cause and params.structured_outputs and self._target.has_worker_extension:
                 cause = "no token could continue the answer; see vLLM's log"
                 raise bad_schema("vLLM", cause) from None
@@ -123,12 +125,12 @@ class VllmEngine:
     async def _credit(
         self, checked: CheckedHandoff, rows: RowSource, params: Any, first: Any
     ) -> None:
-        """What the workers say that they fetched. It is called at the first token."""
+        """Records the bytes and waits of the workers' fetch. It is called at the first token."""
         if not self._fetches_in_workers(checked):
             return
         with suppress(Exception):  # the answer itself reports an engine that has died
             costs = await calls.fetch_costs(self._llm, self._target, params)
-            # Where they cannot be asked, the token shows only that they had the rows past the hit.
+            # If the workers cannot be asked, count the rows past the prefix hit.
             counts = [cost["bytes"] for cost in costs]
             if total := sum(counts or _leased_bytes(checked, first.num_cached_tokens or 0)):
                 rows.credit(total, "vllm_worker")
@@ -161,8 +163,11 @@ def _leased_bytes(checked: CheckedHandoff, first_token: int) -> Iterator[int]:
             yield (rows.stop - rows.start) * handle.num_bytes // handle.shape[0]
 
 
-async def _raise_if_unmade(checked: CheckedHandoff, rows: RowSource) -> None:
-    """Not every worker can be asked, but a bad file fails any fetch in the same way."""
+async def _raise_if_unfetchable(checked: CheckedHandoff, rows: RowSource) -> None:
+    """Repeats a failed fetch here, to learn its cause when the workers cannot be asked.
+
+    A bad file or a lost lease fails every fetch in the same way.
+    """
     try:
         await rows.read(checked.window(0, checked.num_tokens))
     except (InvalidRequestError, LimitExceededError, LeaseLostError):

@@ -31,12 +31,12 @@ from mmhandoff.v1 import encoder_pb2, encoder_pb2_grpc
 
 _log = logging.getLogger("mmhandoff.vllm")
 _RELEASE_SECONDS = 5.0
-_ITEMS_AT_ONCE = 4  # of a request: enough to hide round trips, and the first still comes first
+_ITEMS_AT_ONCE = 4  # per request: enough to hide round trips, without starving the first item
 _WEIGHT_PER_CHARACTER = 4  # of an envelope, for `off_loop`
 
 
 class Arrival(NamedTuple):
-    """These rows are here until the holding ends, and those before them can still be had."""
+    """Rows that stay here until the holding ends. The rows before them can still be fetched."""
 
     item: str
     rows: range
@@ -47,18 +47,18 @@ class Holding:
     """One handoff's rows. Only the fetcher's thread writes to it."""
 
     serial: int
-    task: Future[None] = field(init=False)  # cancel it to give them up
+    task: Future[None] = field(init=False)  # cancel it to give up the rows
     leases: Sequence[Lease] = ()
     copies: Mapping[str, Copy] = field(default_factory=dict)
     wanted: dict[str, int] = field(default_factory=dict)  # the first row of each item, in order
     wants_more: asyncio.Event = field(default_factory=asyncio.Event)
-    waits: Mapping[str, float] = field(default_factory=dict)  # these two are its reader's
+    waits: Mapping[str, float] = field(default_factory=dict)  # this and the next are the reader's
     fetched_bytes: Counter[str] = field(default_factory=Counter)
 
 
 class Fetcher:
     def __init__(self, settings: IntakeSettings, leases_last: bool) -> None:
-        """With `leases_last`, somebody renews a request's leases until it ends."""
+        """`leases_last` says that the front end renews a request's leases until it ends."""
         self._copies = Copies(settings.max_held_bytes, settings.reserve_seconds)
         self._leases_last = leases_last
         self._news: deque[tuple[int, Arrival | MMHandoffError]] = deque()
@@ -80,7 +80,7 @@ class Fetcher:
         return holding
 
     def want(self, holding: Holding, first_rows: Mapping[str, int]) -> None:
-        """Have each item from that row to its end. The first call must name every item."""
+        """Fetch each item from the given row to its end. The first call must name every item."""
 
         def update() -> None:
             holding.wanted.update(first_rows)
@@ -92,12 +92,12 @@ class Fetcher:
         self._has_news.wait(seconds)
 
     def take_news(self) -> list[tuple[int, Arrival | MMHandoffError]]:
-        """By the serial numbers of holdings, which may have ended since."""
+        """Arrivals and failures, each with its holding's serial. That holding may have ended."""
         self._has_news.clear()
         return [self._news.popleft() for _ in range(len(self._news))]
 
     def release(self, leases: Sequence[Lease]) -> None:
-        """With one call to each encoder. Nothing waits for it."""
+        """Releases the leases in the background, with one call to each encoder."""
         for address in {lease.address for lease in leases}:
             ids = [lease.id for lease in leases if lease.address == address]
             asyncio.run_coroutine_threadsafe(self._release(address, ids), self._loop)
@@ -139,7 +139,10 @@ class Fetcher:
             await self._never.wait()
 
     async def _fetch(self, envelope: Mapping[str, Any], holding: Holding, held: ExitStack) -> None:
-        """Returns once every row is here. Until then, a preemption may want those passed over."""
+        """Fetches what is wanted, and returns only once every row is here.
+
+        Rows under a prefix hit are skipped at first, but are wanted if the request is preempted.
+        """
         payload = envelope.get("handoff") if isinstance(envelope, Mapping) else None
         weight = _WEIGHT_PER_CHARACTER * len(payload) if isinstance(payload, str) else 0
         checked, indices = await off_loop(weight, _read_order, envelope)
@@ -158,9 +161,9 @@ class Fetcher:
             if holding.wanted.keys() != indices.keys():
                 message = "the prompt and the sampling parameters were not rendered together"
                 raise InternalError("engine.request_failed", message)
-            # With room for the rows that are passed over, so that a preemption never lacks it.
+            # This reserves room for the skipped rows too, so a preempted request never lacks it.
             holding.copies = copies = await self._copies.hold(handles, report, held)
-            if not self._leases_last:
+            if not self._leases_last:  # pin the skipped rows, so that they outlast their leases
                 skipped = {
                     indices[item]: range(gap.start, first)
                     for item, first in holding.wanted.items()
@@ -184,12 +187,12 @@ class Fetcher:
 
 
 async def _fill(reader: RangeReader, wanted: Sequence[tuple[int, Copy, int]]) -> None:
-    """Each entry has an item's index, its copy, and the row from which that must be whole."""
+    """Fetches several items. Each entry has an item's index, its copy, and the first row wanted."""
     turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
 
     async def fill(index: int, copy: Copy, first: int) -> None:
         began = time.monotonic()
-        # One request fetches at a time. If it fails or leaves, the next goes on with its own lease.
+        # One request fills a copy at a time. If it fails, the next goes on under its own lease.
         async with turns, copy.filling:
             reader.count_wait(began)
             while gap := copy.first_gap(first):
@@ -208,7 +211,10 @@ async def _fill(reader: RangeReader, wanted: Sequence[tuple[int, Copy, int]]) ->
 
 
 def _read_order(envelope: Mapping[str, Any]) -> tuple[CheckedHandoff, dict[str, int]]:
-    """Leased items' indices, by hashes worked out here, so that no request can choose one."""
+    """The checked handoff, and each leased item's index by its hash.
+
+    The hashes are computed here, so that a request cannot choose its own.
+    """
     checked = check(from_json(envelope), limits=NO_LIMITS)
     items = enumerate(zip(checked.handoff.items, item_hashes(checked), strict=True))
     return checked, {

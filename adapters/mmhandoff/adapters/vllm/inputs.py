@@ -1,7 +1,7 @@
-"""A checked handoff as a rendered input, which vLLM's processor never sees.
+"""Turns a checked handoff into an already rendered input, which bypasses vLLM's processor.
 
-vLLM checks next to nothing in one, and a tensor of the wrong shape kills it for everyone. So
-whatever the rules cannot know about an engine is refused here.
+vLLM checks next to nothing in such an input, and a tensor of the wrong shape kills the engine for
+every request. So the engine's own limits, which the handoff's rules cannot know, are enforced here.
 """
 
 from __future__ import annotations
@@ -43,10 +43,11 @@ def engine_input(
     max_tokens: int | None = None,
     order: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`rows` has each item's tensor, and is copied. With None, the connector brings leased ones.
+    """The prompt to give vLLM.
 
-    An `order` for the connector rides in the first item. With no `max_tokens`, the answer may run
-    to the end of the context.
+    `rows` has each item's tensor, and is copied. If it is None, the connector fetches the leased
+    rows. `order` tells the connector what to fetch, and travels in a field of the first input. With
+    no `max_tokens`, the answer may run to the end of the context.
     """
     _require_fit(checked, target)
     handoff = checked.handoff
@@ -84,7 +85,10 @@ def engine_input(
 
 
 def _ids_in_vocabulary(handoff: Handoff) -> list[int]:
-    """vLLM looks every id up, for embeddings and penalties, but Kimi's video pad has no entry."""
+    """Replaces a pad id that is outside the vocabulary, as Kimi's video pad is.
+
+    vLLM looks up every id of the prompt, for embeddings and for penalties.
+    """
     size, pads = handoff.model.format.vocab_size, handoff.model.format.pad_ids.values()
     if max(pads) < size:
         return list(handoff.token_ids)
@@ -111,7 +115,7 @@ def _require_fit(checked: CheckedHandoff, target: Target) -> None:
 
 
 def _features(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | None) -> list[Any]:
-    """The inputs in prompt order, as the engine will hold them."""
+    """vLLM's multimodal inputs, in prompt order."""
     features, items = [], checked.handoff.items
     for index, (item, key) in enumerate(zip(items, item_hashes(checked), strict=True)):
         is_fetched = rows is None and isinstance(item.rows.source, Lease)
@@ -138,7 +142,7 @@ def _features(checked: CheckedHandoff, target: Target, rows: Sequence[Array] | N
 def _inputs(
     checked: CheckedHandoff, item: Item, target: Target, is_fetched: bool
 ) -> Iterator[tuple[Any, range]]:
-    """The place of each input that an item becomes, and which of the item's rows it has."""
+    """Splits an item into inputs: each one's place in the prompt, and its range of the rows."""
     if item.modality in target.model.format.uncuttable:
         for run, stop in zip(item.runs, accumulate(run.length for run in item.runs), strict=True):
             yield PlaceholderRange(run.offset, run.length), range(stop - run.length, stop)
@@ -156,7 +160,7 @@ def _inputs(
 
 
 def _require_schedulable(index: int, item: Item, place: Any, num_rows: int, target: Target) -> None:
-    """vLLM would leave such a request waiting for ever, or attend to it in another way."""
+    """Refuses an input that vLLM would never schedule, or would attend to with the wrong mask."""
     is_uncuttable = item.modality in target.model.format.uncuttable
     if num_rows > target.max_item_rows:
         problem = (
@@ -198,10 +202,11 @@ def _grid(item: Item) -> dict[str, Any]:
 
 
 def _metadata(tensor: torch.Tensor) -> Any:
-    """Of an item that the prefix cache covers, only such fields reach the worker.
+    """A field that reaches the worker even if the prefix cache covers its item.
 
-    They belong to one request. Beam search rebuilds the input without its `skip_mm_cache`, and
-    vLLM would then answer with the fields of an earlier request for the same item.
+    Such a field belongs to one request, so it must skip vLLM's multimodal cache. The input's own
+    `skip_mm_cache` is not enough: beam search rebuilds the input without it, and vLLM would then
+    reuse the fields of an earlier request for the same item.
     """
     return MultiModalFieldElem(tensor, MultiModalBatchedField(keep_on_cpu=True), skip_mm_cache=True)
 
@@ -209,7 +214,10 @@ def _metadata(tensor: torch.Tensor) -> Any:
 def _require_same_positions(
     model: Any, token_ids: list[int], features: list[Any], ours: Array
 ) -> None:
-    """Run what the worker will run. One more token shows where generated ones will lie."""
+    """Derives positions as a stock model's worker will, and compares them with the handoff's.
+
+    The comparison includes the first generated token, so that it covers the delta too.
+    """
     try:
         derived, delta = model.get_mrope_input_positions(token_ids, features)
     except Exception as error:  # in the worker, it would have ended the engine

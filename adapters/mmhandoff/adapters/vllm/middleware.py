@@ -1,7 +1,9 @@
-"""Ties leases to the HTTP request that they serve, and gives a failure its status.
+"""ASGI middleware that ties leases to their HTTP request, and gives a failure its status.
 
-vLLM shows a renderer neither the request's body nor its end. This middleware sees both. It can also
-run a request again, which is what lets a chat reach the engine before its media has been decoded.
+vLLM shows a renderer neither the request's body nor its end, but middleware sees both.
+
+It can also run a request again, as long as no output has been sent. That makes it safe for a chat
+to go early: to reach the engine before the encoder has decoded its media, which may still fail.
 """
 
 from __future__ import annotations
@@ -35,20 +37,21 @@ Send = Callable[[Message], Awaitable[None]]
 
 _log = init_logger("vllm.mmhandoff")  # under vLLM's name, so that its log settings apply
 
-# What is not in the renderer's arguments, but is needed from the body.
+# The body's fields that the renderer needs and vLLM does not pass to it.
 _FIELDS = ("video_pruning_rate", "n", "use_beam_search", "background", "return_prompt_text")
-# In the streams of the chat, Anthropic and Responses APIs. An opening event holds no output.
+# Events in the streams of the chat, Anthropic and Responses APIs. An opening event has no output.
 _OPENING_EVENT = re.compile(
     rb'data: .*?"delta":\{"role":"\w+","content":""\}'
     rb"|event: (message_start|response\.created|response\.in_progress)\n"
 )
 _ERROR_EVENT = re.compile(rb'data: \{"error"|event: error\n')
 
-# An early chat holds no turn at its encoder. With more of them, the engine has other work anyway.
+# An early chat escapes the limit on calls to an encoder, so it has a limit of its own. Beyond this
+# many, the engine has enough other work that going early gains nothing.
 _MOST_EARLY = 16
 
-_early: set[Exchange] = set()  # those that have sent no output yet
-_holders: set[asyncio.Task[None]] = set()  # a task that nobody holds may be collected
+_early: set[Exchange] = set()  # the early chats that have sent no output yet
+_holders: set[asyncio.Task[None]] = set()  # asyncio may collect a task that nothing refers to
 
 
 class Exchange:
@@ -72,20 +75,20 @@ class Exchange:
 
     def goes_early(self) -> bool:
         """Whether to take a handoff before its rows are made. Call it after `fields`."""
-        may, self._can_run_again = self._can_run_again, False  # of a batch, only the first chat
-        if goes := may and not self.only_counts and len(_early) < _MOST_EARLY:
+        is_allowed, self._can_run_again = self._can_run_again, False  # only a batch's first chat
+        if goes := is_allowed and not self.only_counts and len(_early) < _MOST_EARLY:
             _early.add(self)
         elif self not in _early:
             self.body.clear()
         return goes
 
     def settle(self) -> None:
-        """Its output has begun, so it cannot be run again."""
+        """Forgets the body, since the request will not be run again."""
         _early.discard(self)
         self.body.clear()
 
     def hold(self, encoded: AsyncEncoded) -> None:
-        """Renew its leases until this is closed, which it may be already."""
+        """Keeps `encoded`'s leases until the exchange is closed, which it may be already."""
 
         async def until_closed() -> None:
             async with encoded:
@@ -99,7 +102,7 @@ class Exchange:
         self._closed.set()
 
     def refusal(self, error: errors.MMHandoffError) -> Any:
-        """As an exception of vLLM's own, which each route puts in its API's shape."""
+        """`error` as one of vLLM's exceptions, which each route puts in its own API's shape."""
         if isinstance(error, errors.OverloadedError):
             self.retry_after = error.retry_after
         status, message = reply_to(error, _log)
@@ -126,7 +129,7 @@ class HandoffMiddleware:
         return await self._app(scope, receive, send)
 
     async def _exchange(self, scope: Message, receive: Receive, send: Send) -> None:
-        # A keep-alive comment begins a response, after which nothing can take its place.
+        # A keep-alive comment begins the response, after which the request cannot be run again.
         exchange = Exchange(scope["path"], not scope["app"].state.args.sse_keep_alive_interval)
         if not await self._attempt(dict(scope), receive, send, exchange):
             return
@@ -141,7 +144,7 @@ class HandoffMiddleware:
     async def _attempt(
         self, scope: Message, receive: Receive, send: Send, exchange: Exchange
     ) -> bool:
-        """Whether it has sent nothing, and must be run again."""
+        """Runs the request once. Returns True if nothing was sent, and it must be run again."""
         reply = _Reply(scope, receive, send, exchange)
 
         async def receive_and_keep() -> Message:
@@ -162,7 +165,7 @@ class HandoffMiddleware:
 
 
 class _Reply:
-    """Holds back a response's start until its first output, which may be that a fetch failed."""
+    """Holds back a response's start until its first output, so an error can still replace it."""
 
     def __init__(self, scope: Message, receive: Receive, send: Send, exchange: Exchange) -> None:
         self._scope, self._receive, self._send, self._exchange = scope, receive, send, exchange
@@ -184,10 +187,10 @@ class _Reply:
             return self._is_replaced
         has_failed |= held[0]["status"] >= 500
         error = await self._cause() if has_failed else None
-        may_pass = not error or isinstance(error, (*TRANSIENT, errors.OverloadedError))
-        if has_failed and self._exchange in _early and may_pass:
-            # An Encode that waits for its rows gets over a lost encoder, headers that misled, and a
-            # worker whose room is held by chats that are still being encoded.
+        is_transient = not error or isinstance(error, (*TRANSIENT, errors.OverloadedError))
+        if has_failed and self._exchange in _early and is_transient:
+            # The second attempt waits for its rows. That gets past a lost encoder, a file whose
+            # headers misled, and a worker whose memory is held by chats still being encoded.
             _log.warning("a chat is encoded again after %s", error.rule if error else "a failure")
             self._is_replaced = self.runs_again = True
             return True
@@ -195,7 +198,7 @@ class _Reply:
         if error:
             self._is_replaced = True
             response = self._response_to(error)
-            # CORS and the request's id were added further in.
+            # Keep the headers that vLLM added, such as those for CORS and the request's id.
             response.raw_headers += [h for h in held[0]["headers"] if h[0][:8] != b"content-"]
             await response(self._scope, self._receive, self._send_with_hint)
         else:

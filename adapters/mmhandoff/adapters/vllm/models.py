@@ -1,6 +1,6 @@
-"""vLLM's own models, which also take a handoff's rows and positions, and need no tower for that.
+"""Subclasses of vLLM's models that take a handoff's rows and positions, with no vision tower.
 
-A request that is not a handoff runs as it always did.
+A request that is not a handoff runs as it does on the stock class.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from vllm.multimodal.encoder_budget import MultiModalBudget
 
 from mmhandoff.adapters.vllm.plugin import MISTRAL_WEIGHTS, POSITIONS, PREFIX, ROWS, extensible
 
+# The mixins below get their base class in `__getattr__`, so mypy cannot see its members.
 if TYPE_CHECKING:
     _Stock = Any
 else:
@@ -45,7 +46,7 @@ class _GivenRows(_Stock):  # type: ignore[misc]
                 self._room_for_rows = torch.empty(budget.encoder_cache_size, width * (1 + levels))
 
     def _restore_deepstack(self, levels: int, num_tokens: int) -> None:
-        """The stock constructor turns it off, or leaves out its buffers, along with the tower."""
+        """Without a tower, the stock constructor turns deepstack off or allocates no buffers."""
         self.use_deepstack, self.deepstack_num_level = True, levels
         self.multiscale_dim = self.visual_dim * levels
         shape = num_tokens, self.config.text_config.hidden_size
@@ -66,7 +67,7 @@ class _GivenRows(_Stock):  # type: ignore[misc]
         if num_stale := getattr(self, "deepstack_input_embeds_num_tokens", 0):
             self._clear_deepstack_input_embeds(num_stale)
         if multimodal_embeddings is not None and len(multimodal_embeddings):
-            self._room_for_rows = None
+            self._room_for_rows = None  # the encoder cache now needs the memory that it reserved
         return super().embed_input_ids(
             input_ids, multimodal_embeddings, is_multimodal=is_multimodal
         )

@@ -1,7 +1,7 @@
 """Registers the models that take a handoff's positions and rows, and the server's renderer.
 
-vLLM calls `register` in each of its processes, whatever it serves. All have names of their own, so
-that nothing stock changes.
+vLLM calls `register` in each of its processes, whatever it serves. Everything is registered
+under a new name, so vLLM's own models and renderers are unchanged.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def extensible() -> Collection[str]:
 
 
 def _config_hooks(stock: str) -> type:
-    """vLLM finds these by an architecture's name, so a subclass would lose its parent's."""
+    """vLLM looks up config hooks by architecture name, so a new name must inherit the old one's."""
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
     inherited: Any = MODELS_CONFIG_MAP.get(stock, VerifyAndUpdateConfig)
@@ -67,6 +67,6 @@ def _config_hooks(stock: str) -> type:
 
 
 def _keep_attention_tuning(config: Any) -> None:
-    """vLLM would turn Llama 4's on or off by max_model_len, whatever the checkpoint says."""
+    """vLLM would switch Llama 4's temperature tuning by max_model_len, ignoring the config."""
     if (is_on := getattr(config.hf_text_config, "attn_temperature_tuning", None)) is not None:
         config.override_generation_config.setdefault("attn_temperature_tuning", is_on)

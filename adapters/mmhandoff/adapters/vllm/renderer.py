@@ -1,4 +1,4 @@
-"""vLLM's renderer, but a chat with media goes to an encoder. Any other is rendered as ever."""
+"""vLLM's renderer, but a chat with media goes to an encoder. vLLM renders the others itself."""
 
 from __future__ import annotations
 
@@ -81,14 +81,15 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
         fields = await exchange.fields()
         body["video_pruning_rate"] = fields["video_pruning_rate"]
         if fields["background"]:
-            # It runs on after its response, when nothing would be left to release its leases.
+            # A background request outlives its response, when nothing would be left to release its
+            # leases. So its rows are fetched now.
             with closing(Exchange()) as brief:
                 handoff = await self._encoders.client.fetch(await self._encode(brief, body))
         else:
             handoff = await self._encode(exchange, body)
         chats.require_untouched(handoff.token_ids, self.get_tokenizer(), tok_params)
 
-        if exchange.only_counts:  # so it need not fit the engine
+        if exchange.only_counts:  # a prompt that is only counted need not fit the engine
             counted = tokens_input(list(handoff.token_ids))
             return tok_params.apply_post_tokenization(self.get_tokenizer(), counted)
         order = None
@@ -97,7 +98,7 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
             # Beam search makes new requests at every step.
             num_requests = None if fields["use_beam_search"] else fields["n"] or 1
             order = {"ticket": ticket, "num_requests": num_requests}
-        elif not exchange.tickets:  # it has all of its rows
+        elif not exchange.tickets:  # no rows are leased, so no fetch can fail
             exchange.settle()
         max_tokens = tok_params.max_output_tokens
         prompt = await off_loop(weight_of(handoff), self._input, handoff, order, max_tokens)

@@ -11,7 +11,7 @@ from mmhandoff.core import features
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.sampling import GREEDY_BELOW, Sampling, finite_penalty, likeliest
 
-_MAX_BARRED = 128  # tokens that `min_tokens` can hold back; one more ends the worker
+_MAX_BARRED = 128  # stop tokens that `min_tokens` can suppress; more would crash the worker
 
 
 def offered(vllm_config: Any) -> list[str]:
@@ -20,7 +20,7 @@ def offered(vllm_config: Any) -> list[str]:
 
 
 def sampling_params(llm: Any, sampling: Sampling) -> Any:
-    """It blocks while vLLM reads a schema. Stop strings and text are the service's business."""
+    """Blocks while vLLM checks a schema. The service itself decodes text and finds stop strings."""
     from vllm import SamplingParams
     from vllm.exceptions import VLLMClientError
     from vllm.sampling_params import RequestOutputKind
@@ -38,7 +38,7 @@ def sampling_params(llm: Any, sampling: Sampling) -> Any:
             repetition_penalty=finite_penalty(sampling.repetition_penalty),
             logit_bias=dict(sampling.logit_bias) or None,
             stop_token_ids=list(sampling.stop_token_ids),
-            # Nothing can follow a whole JSON value.
+            # No token may follow a complete JSON value, so the answer must be allowed to end.
             ignore_eos=sampling.ignore_eos and not sampling.json_schema,
             min_tokens=sampling.min_tokens,
             logprobs=sampling.top_logprobs,
@@ -65,7 +65,7 @@ def steps(output: Any, num_top: int) -> Iterator[Step]:
 
 
 def _verify(llm: Any, params: Any) -> None:
-    """vLLM does this again, but its refusal then looks like any other."""
+    """vLLM checks these on submission too, but with an error that looks like any other refusal."""
     config = llm.vllm_config
     structured, tokenizer = config.structured_outputs_config, llm.input_processor.tokenizer
     params.verify(config.model_config, config.speculative_config, structured, tokenizer)

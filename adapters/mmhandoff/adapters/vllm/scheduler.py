@@ -10,13 +10,16 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 class WholeRunScheduler(Scheduler):  # type: ignore[misc]
     def __new__(cls, vllm_config: Any, *_: Any, **__: Any) -> Any:
-        """vLLM chooses between its two schedulers only if it is given no class."""
+        """Picks the async scheduler if it is configured. Given a class, vLLM would not."""
         return object.__new__(_Async if vllm_config.scheduler_config.async_scheduling else cls)
 
     def _get_local_prefix_cache_hit(
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> Any:
-        """A shorter hit ends with a block, which may lie in an earlier run."""
+        """Shortens the hit until it ends outside every run.
+
+        A hit is rounded down to a block, and that boundary may lie inside an earlier run.
+        """
         while True:
             hit = super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
             max_cache_hit_length = _start_of_run_around(hit[1], request)

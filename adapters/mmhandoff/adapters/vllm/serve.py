@@ -29,7 +29,7 @@ _UNFIT = {
     "tokens_only": _TAKES_FEATURES,
     "grpc": _NO_RENDERER,
 }
-# They would be ignored, since the model is downloaded before vLLM starts.
+# vLLM would ignore these flags, since the model is downloaded before it starts.
 _FOR_DOWNLOADS = {"download_dir": "set HF_HUB_CACHE instead", "hf_token": "set HF_TOKEN instead"}
 
 
@@ -50,7 +50,7 @@ def serve(words: Sequence[str], settings: ServerSettings) -> None:
 
 
 def parsers() -> tuple[Any, Any]:
-    """That of `vllm`, and that of its `serve`."""
+    """The parsers of `vllm` and of `vllm serve`."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -59,6 +59,7 @@ def parsers() -> tuple[Any, Any]:
 
 
 def with_handoff(words: Sequence[str], settings: ServerSettings) -> Namespace:
+    """Parses the words after `vllm serve`, and adds the arguments that the handoff needs."""
     from vllm import AsyncEngineArgs, envs
 
     parser, flags = parsers()
@@ -98,7 +99,7 @@ def with_handoff(words: Sequence[str], settings: ServerSettings) -> Namespace:
     args.model_tag, args.tokenizer = args.model, None  # the folder, where the identity is read
     args.served_model_name = args.served_model_name or [model]
     args.tokenizer_mode = TOKENIZER_MODE
-    # The first is the innermost, so it reads a body as the operator's own middleware leaves it.
+    # Ours goes first, which is innermost, so it sees a body after the operator's own middleware.
     args.middleware = [MIDDLEWARE, *(name for name in args.middleware if name != MIDDLEWARE)]
     return args
 

@@ -1,6 +1,7 @@
-"""A leased item is given to vLLM as several inputs, since its scheduler can stop only between two.
+"""A stretch is a range of one leased item's rows, which vLLM is given as an input of its own.
 
-Each input's identifier says which rows of which item it is. It is all that the scheduler sees.
+vLLM's scheduler can end a step between two inputs, so prefill can begin before a whole video has
+arrived. The scheduler sees only an input's identifier, which therefore names the item and the rows.
 """
 
 from __future__ import annotations
@@ -23,6 +24,6 @@ class Stretch(NamedTuple):
 
     @classmethod
     def named(cls, identifier: str) -> Stretch | None:
-        """None for inline rows and raw media."""
+        """Parses an identifier. None if it is not a stretch's, as for inline rows or raw media."""
         match = _IDENTIFIER.fullmatch(identifier)
         return cls(match[1], range(int(match[2]), int(match[3]))) if match else None

@@ -78,7 +78,10 @@ def engine_args(
 
 
 def without_tower(model: str | os.PathLike[str], **given: Any) -> dict[str, Any]:
-    """`engine_args` for an engine that gets no raw media. vLLM's own models keep their tower."""
+    """`engine_args` for an engine that gets no raw media, and so need not load the vision tower.
+
+    The tower stays if `hf_overrides` names one of vLLM's own classes, which cannot do without it.
+    """
     overrides, compilation = given.get("hf_overrides", {}), given.get("compilation_config")
     has_plugin = isinstance(overrides, Mapping) and all(
         name.startswith(PREFIX) for name in overrides.get("architectures", ())
@@ -107,7 +110,7 @@ def connector_settings(transfer_config: Any) -> ServerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """It comes from `describe`. Only `model` is public."""
+    """What `describe` found out about an engine. Only `model` is public."""
 
     model: ModelIdentity
     tokenizer: Tokenizer = field(repr=False)
@@ -153,7 +156,7 @@ def describe(vllm_config: Any) -> Target:
         tokenizer=checkpoint.tokenizer.backend_tokenizer,
         context_tokens=config.max_model_len,
         max_item_rows=budget.get_encoder_budget(),
-        max_input_tokens=_most_at_once(vllm_config),
+        max_input_tokens=_max_input_tokens(vllm_config),
         sliding_window=config.get_sliding_window(),
         has_connector=bool(transfer) and transfer.ec_connector_module_path == CONNECTOR_MODULE,
         has_worker_extension=vllm_config.parallel_config.worker_extension_cls == WORKER_EXTENSION,
@@ -165,14 +168,15 @@ def _architecture_in(folder: Path) -> str:
     return architecture_of(json.loads((folder / "config.json").read_bytes()))
 
 
-def _most_at_once(vllm_config: Any) -> int | None:
+def _max_input_tokens(vllm_config: Any) -> int | None:
     scheduler, drafter = vllm_config.scheduler_config, vllm_config.speculative_config
     if not scheduler.disable_chunked_mm_input:
         return None
     kept = drafter.max_num_new_slots_for_drafting if drafter else 0
     caps = scheduler.max_num_scheduled_tokens, scheduler.long_prefill_token_threshold
     step = min([scheduler.max_num_batched_tokens - kept, *filter(None, caps)])
-    # The step before an input ends early by what a drafter reads ahead, and the next has both.
+    # The step before an input ends early by a drafter's lookahead, and the next step must hold
+    # those tokens as well as the input.
     return int(step - vllm_config.num_prefill_lookahead_tokens)
 
 
@@ -222,7 +226,7 @@ def _warn_of_gpu_settings(vllm_config: Any, has_plugin: bool) -> None:
 
 
 def _without_weights(config: Any) -> Any:
-    """`get_mrope_input_positions` is a method, but it reads nothing except `self.config`."""
+    """A bare instance is enough, since `get_mrope_input_positions` reads only `self.config`."""
     kind, _ = config.registry.resolve_model_cls(config.architecture, config)
     model = kind.__new__(kind)
     vars(model)["config"] = config.hf_config

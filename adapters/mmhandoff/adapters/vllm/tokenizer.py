@@ -1,4 +1,7 @@
-"""The tokenizer that goes with the renderer, since vLLM chooses both by one name."""
+"""The tokenizer of `--tokenizer-mode mmhandoff`, a flag by which vLLM also picks the renderer.
+
+It is apart from renderer.py so that a process that only tokenises need not import the HTTP server.
+"""
 
 from __future__ import annotations
 
@@ -10,5 +13,5 @@ from vllm.tokenizers.hf import CachedHfTokenizer
 class HandoffTokenizer(CachedHfTokenizer):  # type: ignore[misc]
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """The encoder's. vLLM keeps transformers from preferring tekken.json only in mode "hf"."""
+        """Ignores Mistral's tekken.json, as the encoder does. vLLM does so only in mode "hf"."""
         return super().from_pretrained(*args, **kwargs | {"mistral_format": False})

@@ -1,7 +1,7 @@
-"""Models that attend both ways inside a run, where no step may begin or end.
+"""Models such as Gemma 3, whose image tokens attend both ways: no step may begin or end in a run.
 
-Each such run is one input. vLLM then takes the ranges of its attention mask from the inputs, and
-`disable_chunked_mm_input` keeps each in one step. The scheduler in scheduler.py moves prefix hits.
+Each run is given to vLLM as one input. vLLM builds its attention mask from the inputs' ranges, and
+`disable_chunked_mm_input` keeps each input in one step. scheduler.py keeps prefix hits out of runs.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def refuse_unfit(vllm_config: Any, model: ModelIdentity) -> None:
 
 
 def _causal_backend(vllm_config: Any) -> str | None:
-    """The name of the back end that vLLM would choose, if that ignores the ranges."""
+    """The attention back end that vLLM would choose, if that one can only attend backwards."""
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.v1.attention.selector import get_attn_backend

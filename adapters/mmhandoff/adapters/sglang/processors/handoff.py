@@ -6,14 +6,14 @@ from typing import Any
 
 from sglang.srt.managers.multimodal_processor import PROCESSOR_MAPPING
 
-from mmhandoff.adapters.sglang.inputs import Order, in_place_of_media
+from mmhandoff.adapters.sglang.inputs import Deferred, in_place_of_media
 
 
 class TakesHandoffs:
     async def process_mm_data_async(self, *args: Any, **kwargs: Any) -> Any:
         request = kwargs.get("request_obj")
-        if order := in_place_of_media(request, Order):
-            return await order.make(request)
+        if deferred := in_place_of_media(request, Deferred):
+            return await deferred.make(request)
         return await super().process_mm_data_async(*args, **kwargs)  # type: ignore[misc]
 
 
