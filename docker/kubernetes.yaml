@@ -1,5 +1,5 @@
 # Each pod holds an encoder and a prefill service that share memory. Call both services of one pod:
-# mmhandoff-0.mmhandoff:50051 and :50052. docs/containers.md has what to do first.
+# mmhandoff-0.mmhandoff:50051 and :50052. docs/kubernetes.md has what to do first.
 apiVersion: v1
 kind: Service
 metadata:
