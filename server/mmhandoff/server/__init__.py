@@ -1,1 +1,1 @@
-"""The encoder and prefill services. They are run by the CLI; nothing here is public."""
+"""The encoder, prefill and HTTP services. The CLI runs them; nothing here is public."""

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 
 from opentelemetry import trace
 
-from mmhandoff.core.errors import MMHandoffError
+from mmhandoff.core.errors import InternalError, MMHandoffError
 from mmhandoff.rpc.metadata import is_tracing, tracer
 from mmhandoff.server.metrics import Metrics, TokenLatencies
 
@@ -66,6 +66,7 @@ class Call:
         self.code = "OK"
         self.watch = Stopwatch()
         self.facts: dict[str, float | str] = {}
+        self.request_bytes = 0  # a message cannot give its size without being serialised again
         self._method = method
         self._metrics = metrics
         self._rule: str | None = None
@@ -124,3 +125,10 @@ class TokenClock:
         self._latest[index] = now
         self._num_tokens += num_tokens
         facts["completion_tokens"] = self._num_tokens
+
+
+def as_typed(error: BaseException) -> MMHandoffError:
+    if isinstance(error, MMHandoffError):
+        return error
+    _log.error("a request failed unexpectedly", exc_info=error)
+    return InternalError("internal.failure", f"{type(error).__name__}: {error}")

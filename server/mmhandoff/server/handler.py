@@ -7,11 +7,9 @@ reflection are served to anyone.
 from __future__ import annotations
 
 import asyncio
-import logging
 import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 
@@ -23,7 +21,6 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from mmhandoff.core.errors import (
-    InternalError,
     InvalidRequestError,
     LimitExceededError,
     MMHandoffError,
@@ -33,23 +30,18 @@ from mmhandoff.rpc.credentials import admits
 from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
 from mmhandoff.rpc.offload import off_loop
 from mmhandoff.rpc.status import DETAILS_KEY, to_status
-from mmhandoff.server.calls import Call, current_call
+from mmhandoff.server.calls import Call, as_typed, current_call
 from mmhandoff.server.metrics import Metrics
 from mmhandoff.server.patience import Patience
 
-_log = logging.getLogger("mmhandoff.server")
-
-Context = grpc.aio.ServicerContext[Any, Any]
-Observer = Callable[[Context], AbstractAsyncContextManager[None]]
+_Context = grpc.aio.ServicerContext[Any, Any]
+_Observer = Callable[[_Context], AbstractAsyncContextManager[None]]
 
 _UNREAD_SECONDS = 60.0  # for a caller to take a message, once gRPC's buffers are full
 _UNSENT_SECONDS = 600.0  # for a first message, which holds no slot and may be 1 GiB
 _CANCEL_SECONDS = 1.0  # a cancelled call reads as one that ended, until gRPC's news of it arrives
 _STRANGER_SECONDS = 10.0  # for each message to reflection, while other strangers wait
 _STRANGER_BYTES = 4096
-
-# Of the request being served. A message cannot give its size without being serialised again.
-request_bytes: ContextVar[int] = ContextVar("request_bytes", default=0)
 
 
 class Handler(grpc.GenericRpcHandler):
@@ -60,7 +52,7 @@ class Handler(grpc.GenericRpcHandler):
         service: ServiceDescriptor,
         servicer: object,
         tokens: Sequence[str],
-        observe: Callable[[str, Context], AbstractAsyncContextManager[None]],
+        observe: Callable[[str, _Context], AbstractAsyncContextManager[None]],
     ) -> None:
         self._tokens = tokens
         self._methods = {}
@@ -78,7 +70,7 @@ class Handler(grpc.GenericRpcHandler):
 class RequestStream:
     """A call whose first message may be followed by uploads."""
 
-    def __init__(self, first: Any, context: Context) -> None:
+    def __init__(self, first: Any, context: _Context) -> None:
         self.first = first  # empty if none came
         self._context = context
 
@@ -133,13 +125,13 @@ class OpenHandler(grpc.GenericRpcHandler):
         served, wary = self._methods.get(handler_call_details.method, (None, None))
         return served if _is_admitted(handler_call_details, self._tokens) else wary
 
-    async def _check_all(self, _: object, context: Context) -> Any:
+    async def _check_all(self, _: object, context: _Context) -> Any:
         return await self._status.Check(health_pb2.HealthCheckRequest(), context)
 
-    async def _watch_all(self, _: object, context: Context) -> None:
+    async def _watch_all(self, _: object, context: _Context) -> None:
         await self._status.Watch(health_pb2.HealthCheckRequest(), context)
 
-    async def _reflect_warily(self, _: object, context: Context) -> None:
+    async def _reflect_warily(self, _: object, context: _Context) -> None:
         async def requests() -> AsyncIterator[Message]:
             while (data := await self._read_in_turn(context)) is not None:
                 yield _parse(reflection_pb2.ServerReflectionRequest, data)
@@ -150,7 +142,7 @@ class OpenHandler(grpc.GenericRpcHandler):
         except MMHandoffError as error:
             await _abort(context, error)
 
-    async def _read_in_turn(self, context: Context) -> bytes | None:
+    async def _read_in_turn(self, context: _Context) -> bytes | None:
         async with self._reading:
             data = await _next_message(context, _STRANGER_SECONDS)
         if data and (size := len(data)) > _STRANGER_BYTES:
@@ -164,10 +156,10 @@ def _is_admitted(call: grpc.HandlerCallDetails, tokens: Sequence[str]) -> bool:
     return admits(str(dict(call.invocation_metadata or ()).get(AUTHORIZATION)), tokens)
 
 
-def _refusal(service: str, observer: Observer) -> Any:
+def _refusal(service: str, observer: _Observer) -> Any:
     """Served as a stream, since gRPC would read the whole of a stranger's single message first."""
 
-    async def refuse(_: object, context: Context) -> None:
+    async def refuse(_: object, context: _Context) -> None:
         async with observer(context):
             message = f"the {service} was shown no bearer token that is in its --token-file"
             raise UnauthenticatedError("auth.token", message)
@@ -175,27 +167,27 @@ def _refusal(service: str, observer: Observer) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: Observer) -> Any:
+def _method(method: MethodDescriptor, call: Callable[[Any], Any], observer: _Observer) -> Any:
     """Each is served as if its request were a stream, or gRPC would wait for that for ever."""
     kind = GetMessageClass(method.input_type)
     parse = partial(_parse, kind)
 
-    async def only_request(context: Context) -> Message:
+    async def only_request(context: _Context) -> Message:
         if (data := await _first_message(context)) is None:
             raise InvalidRequestError("wire.malformed", f"the call has no {kind.__name__}")
-        request_bytes.set(len(data))
+        current_call.get().request_bytes = len(data)
         return await off_loop(len(data), parse, data)
 
-    async def requests(context: Context) -> RequestStream:
+    async def requests(context: _Context) -> RequestStream:
         return RequestStream(parse(await _first_message(context) or b""), context)
 
     request = requests if method.client_streaming else only_request
 
-    async def unary(_: object, context: Context) -> bytes:
+    async def unary(_: object, context: _Context) -> bytes:
         async with observer(context):
             return _serialised(await call(await request(context)))
 
-    async def streaming(_: object, context: Context) -> None:
+    async def streaming(_: object, context: _Context) -> None:
         # A reader pins all of its items at once, and takes each only when its engine has room.
         seconds = None if method.name == "Fetch" else _UNREAD_SECONDS
         async with observer(context), aclosing(call(await request(context))) as responses:
@@ -223,19 +215,19 @@ def _serialised(response: Message | bytes) -> bytes:
     return response if isinstance(response, bytes) else response.SerializeToString()
 
 
-async def _first_message(context: Context) -> bytes | None:
+async def _first_message(context: _Context) -> bytes | None:
     if (data := await _next_message(context, _UNSENT_SECONDS)) is None:
         await asyncio.sleep(_CANCEL_SECONDS)
     return data
 
 
-async def _next_message(context: Context, seconds: float) -> bytes | None:
+async def _next_message(context: _Context, seconds: float) -> bytes | None:
     with Patience("request.upload_stalled", "no whole request came", seconds):
         data = await context.read()
     return data if isinstance(data, bytes) else None
 
 
-async def _write(context: Context, response: bytes) -> None:
+async def _write(context: _Context, response: bytes) -> None:
     try:
         await context.write(response)
     except grpc.aio.BaseError:  # the caller has gone, and the cancellation is not yet here
@@ -244,7 +236,7 @@ async def _write(context: Context, response: bytes) -> None:
 
 @asynccontextmanager
 async def observed(
-    path: str, context: Context, metrics: Metrics, on_death: Callable[[], None]
+    path: str, context: _Context, metrics: Metrics, on_death: Callable[[], None]
 ) -> AsyncIterator[None]:
     """`path` is "package.Service/Method"."""
     method = path.rpartition("/")[2]
@@ -274,13 +266,6 @@ async def observed(
         await _abort(context, failure)
 
 
-async def _abort(context: Context, error: MMHandoffError) -> None:
+async def _abort(context: _Context, error: MMHandoffError) -> None:
     code, text, details = to_status(error)
     await context.abort(code, text, ((DETAILS_KEY, details),))
-
-
-def as_typed(error: BaseException) -> MMHandoffError:
-    if isinstance(error, MMHandoffError):
-        return error
-    _log.error("a request failed unexpectedly", exc_info=error)
-    return InternalError("internal.failure", f"{type(error).__name__}: {error}")

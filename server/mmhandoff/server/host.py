@@ -32,7 +32,7 @@ _BACKLOG = 2048  # a load tester opens all of its connections at once
 _GRACE_SECONDS = 1.0  # for last messages to leave, once the work is done
 
 
-class Service(Protocol):
+class _Service(Protocol):
     """It also has a method for each RPC of its descriptor."""
 
     descriptor: ServiceDescriptor
@@ -90,7 +90,7 @@ async def until_stopped(
 
 @asynccontextmanager
 async def serving(
-    server: grpc.aio.Server, service: Service, settings: ServiceSettings, stop: Stop
+    server: grpc.aio.Server, service: _Service, settings: ServiceSettings, stop: Stop
 ) -> AsyncIterator[None]:
     admission, metrics, descriptor = service.admission, service.metrics, service.descriptor
     metrics.queue_depth.labels("requests").set_function(lambda: admission.in_progress)

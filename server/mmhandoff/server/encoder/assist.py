@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from mmhandoff.client.fields import invalid
 from mmhandoff.core import wire
 from mmhandoff.core.errors import InvalidHandoffError, OverloadedError
 from mmhandoff.core.keys import digest
@@ -13,7 +14,7 @@ from mmhandoff.rpc.metadata import current_request_id
 from mmhandoff.server.encoder.fleet import Team
 from mmhandoff.server.encoder.item import EncodedItem, State
 from mmhandoff.server.encoder.pipeline import Pipeline, Request
-from mmhandoff.server.encoder.request import Conversation, invalid
+from mmhandoff.server.encoder.request import Conversation
 from mmhandoff.server.encoder.scheduler import Turns
 from mmhandoff.server.handler import RequestStream
 from mmhandoff.v1 import encoder_pb2

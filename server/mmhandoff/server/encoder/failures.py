@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from mmhandoff.core.errors import InternalError, LeaseLostError, MMHandoffError
 from mmhandoff.media import MispredictedError
-from mmhandoff.server.handler import as_typed
+from mmhandoff.server.calls import as_typed
 
 T = TypeVar("T")
 

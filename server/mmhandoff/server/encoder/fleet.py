@@ -66,7 +66,7 @@ class Delivery(NamedTuple):
     retention_mask: bytes  # empty unless a whole video was pruned
 
 
-class Line:
+class _Line:
     """One request's calls to one peer. They queue at its tower, so any one's rows are progress."""
 
     def __init__(self) -> None:
@@ -139,7 +139,7 @@ class Fleet:
         await self._channels.admit(address)
         return self._channels(address)
 
-    async def _receive(self, stream: RowStream, order: Order, line: Line) -> Delivery:
+    async def _receive(self, stream: RowStream, order: Order, line: _Line) -> Delivery:
         def advance(num_rows: int) -> None:
             line.renew()
             order.advance(num_rows)
@@ -182,7 +182,7 @@ class Team:
         self.is_worthwhile = False  # until the request's size is known
         fitting = (each for each in addresses[:_MAX_ENCODERS] if len(each) < 300)
         self.own, *self._others = dict.fromkeys(fitting) or [""]
-        self.lines = defaultdict[str, Line](Line)
+        self.lines = defaultdict[str, _Line](_Line)
 
     @property
     def others(self) -> list[str]:
@@ -243,7 +243,7 @@ class Errand:
 
 
 async def _send(
-    call: Any, assignment: encoder_pb2.Assignment, contents: Sequence[Content], line: Line
+    call: Any, assignment: encoder_pb2.Assignment, contents: Sequence[Content], line: _Line
 ) -> None:
     with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the first read will say why
         await call.write(encoder_pb2.AssistRequest(assignment=assignment))

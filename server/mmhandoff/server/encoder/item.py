@@ -19,6 +19,7 @@ from mmhandoff.adapters.interface import (
     Plan,
     PlansItems,
 )
+from mmhandoff.client.fields import invalid
 from mmhandoff.core.errors import CallCancelledError, InternalError, MMHandoffError
 from mmhandoff.core.keys import digest
 from mmhandoff.core.tensor import Array, TensorHandle
@@ -26,7 +27,6 @@ from mmhandoff.server.calls import Stopwatch
 from mmhandoff.server.encoder import pruning
 from mmhandoff.server.encoder.failures import detached, is_misprediction, mispredicted
 from mmhandoff.server.encoder.fleet import Errand
-from mmhandoff.server.encoder.request import invalid
 from mmhandoff.server.encoder.rows import check_rows, store_rows
 from mmhandoff.server.encoder.scheduler import Job, Scheduler, Turns
 from mmhandoff.server.encoder.stretches import Stretches

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Executor
@@ -50,6 +51,8 @@ from mmhandoff.server.encoder.uploads import Uploads
 from mmhandoff.server.handler import RequestStream
 from mmhandoff.server.settings import EncoderSettings
 from mmhandoff.v1 import encoder_pb2, handoff_pb2, tensor_pb2
+
+_log = logging.getLogger("mmhandoff.server")
 
 _BYTES_PER_TOKEN = 32  # of an id and its positions, to judge how long the rules will take
 _SMALL_PATCHES = 512  # no more than this are encoded sooner than a peer could be asked
@@ -203,7 +206,9 @@ class Pipeline:
         for part, item, entry in zip(request.conversation.media, items, handoff.items, strict=True):
             if not inline:
                 self.store.grant(entry.rows.lease.id, item, part.origin, first.encode_id)
-        request.call.facts["items_pending"] = sum(item.state is not State.WHOLE for item in items)
+        if pending := [item for item in items if item.state is not State.WHOLE]:
+            request.call.facts["items_pending"] = len(pending)
+            _log_when_made(pending)
         return handoff
 
     async def plan(self, request: Request) -> None:
@@ -328,6 +333,20 @@ class Pipeline:
             pending=item.state is not State.WHOLE,
         )
         return replace(item.handle, source=lease)
+
+
+def _log_when_made(items: Sequence[EncodedItem]) -> None:
+    """An early Encode's line cannot tell of the tower, and the engine may write none of ours."""
+    began = time.perf_counter()
+
+    def log(_: object) -> None:
+        errors = (item.error for item in items if item.state is not State.WHOLE)
+        error = next(filter(None, errors), None)
+        outcome = {"code": error.code, "rule": error.rule} if error else {"code": "OK"}
+        milliseconds = round((time.perf_counter() - began) * 1000, 1)
+        _log.info("Rows", extra={"facts": {**outcome, "ms": milliseconds, "items": len(items)}})
+
+    asyncio.gather(*(item.task for item in items), return_exceptions=True).add_done_callback(log)
 
 
 def features_of(backend: Encoder) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmhandoff.adapters.interface import FrameList, Media, Options, SampledVideo, TemplateInputs
+from mmhandoff.client.fields import invalid
 from mmhandoff.core import features
 from mmhandoff.core.errors import InvalidRequestError
 from mmhandoff.core.limits import Limits
@@ -226,10 +227,6 @@ def _claimed(wire: chat_pb2.MediaFile | chat_pb2.SampledFrames, origin: Origin) 
 def _unknown(field: str) -> InvalidRequestError:
     message = f"{field} is of a kind that this encoder does not know"
     return InvalidRequestError("request.unsupported", message, field)
-
-
-def invalid(field: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError("request.invalid", f"{field} {problem}", field)
 
 
 def _check_frames(frames: chat_pb2.SampledFrames, field: str, limits: Limits) -> None:

@@ -36,7 +36,7 @@ _BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 
 _log = logging.getLogger("mmhandoff.server")
 
-RunTower = Callable[[Sequence[Piece], Sequence[Array]], Sequence[Array]]
+_RunTower = Callable[[Sequence[Piece], Sequence[Array]], Sequence[Array]]
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class _Waiting(NamedTuple):
 class Scheduler:
     def __init__(
         self,
-        run_tower: RunTower,
+        run_tower: _RunTower,
         decode_threads: int,
         batch_patches: int,
         max_pixel_bytes: int,

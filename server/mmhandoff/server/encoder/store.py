@@ -14,7 +14,7 @@ from mmhandoff.server.encoder.failures import Origin
 from mmhandoff.server.encoder.item import EncodedItem, State
 from mmhandoff.transport.arena import Arena, Slot
 
-Make = Callable[[], EncodedItem]
+_Make = Callable[[], EncodedItem]
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Store:
     def has(self, key: bytes) -> bool:
         return key in self._by_key and not self._by_key[key].error
 
-    def find(self, key: bytes, make: Make) -> EncodedItem:
+    def find(self, key: bytes, make: _Make) -> EncodedItem:
         """The item that is cached or in progress, or else a new one. Hold it at once."""
         if not self.has(key):
             self._by_key[key] = make()
@@ -120,10 +120,10 @@ class Holding:
     def __init__(self, store: Store) -> None:
         self.items: dict[bytes, EncodedItem] = {}
         self._store = store
-        self._makers: dict[bytes, Make] = {}
+        self._makers: dict[bytes, _Make] = {}
         self._is_waiting = False
 
-    def find(self, key: bytes, make: Make) -> EncodedItem:
+    def find(self, key: bytes, make: _Make) -> EncodedItem:
         self._makers[key] = make
         if key not in self.items or self.items[key].error:
             self._take(self._store.find(key, make))

@@ -18,7 +18,7 @@ _LEAST_PIECES = 2  # in a stretch
 _MOST_STRETCHES = 8  # since each peer is sent the whole file
 
 
-class Target(Protocol):
+class _Target(Protocol):
     """The item whose slot is being filled."""
 
     pruning_rate: float
@@ -46,7 +46,7 @@ class Stretches:
     """Fills a slot with `steps` of a plan. Whatever a peer fails to give is made here."""
 
     def __init__(
-        self, plan: Plan, steps: range, target: Target, scheduler: Scheduler, errand: Errand
+        self, plan: Plan, steps: range, target: _Target, scheduler: Scheduler, errand: Errand
     ) -> None:
         self.is_shared = False  # whether a peer has been asked for any of it
         self._plan, self._steps, self._target = plan, steps, target

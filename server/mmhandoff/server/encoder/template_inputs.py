@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from mmhandoff.adapters.interface import TemplateInputs
-from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.client.fields import invalid
 from mmhandoff.v1 import chat_pb2
 
 _MAX_DEPTH = 64  # templates walk these values by recursion
@@ -15,14 +15,14 @@ _MAX_DEPTH = 64  # templates walk these values by recursion
 def of_chat(chat: chat_pb2.Chat) -> TemplateInputs:
     tools = _json(chat.tools_json or "[]", "tools")
     if not isinstance(tools, list):
-        raise _invalid("tools", "is not a JSON array")
+        raise invalid("tools", "is not a JSON array")
     for index, tool in enumerate(tools):
         match tool:
             case {"function": {"name": str()}} if tool.get("type", "function") == "function":
                 pass
             case _:
                 expected = '{"type": "function", "function": {"name": ...}}'
-                raise _invalid(f"tools[{index}]", f"must have the form {expected}")
+                raise invalid(f"tools[{index}]", f"must have the form {expected}")
     return TemplateInputs(
         tools=tuple(tools),
         arguments=json_object(chat.template_arguments_json, "chat_template_kwargs"),
@@ -35,7 +35,7 @@ def of_message(message: chat_pb2.ChatMessage, at: str) -> dict[str, Any]:
     """A turn's extras. What was not given is left out, since templates test for presence."""
     for name in ("tool_calls", "reasoning_content"):
         if getattr(message, name) and message.role != "assistant":
-            raise _invalid(f"{at}.{name}", f"belongs to an assistant, not to {message.role!r}")
+            raise invalid(f"{at}.{name}", f"belongs to an assistant, not to {message.role!r}")
     calls = [_call(call, f"{at}.tool_calls[{n}]") for n, call in enumerate(message.tool_calls)]
     extras = {
         "name": message.name,
@@ -54,7 +54,7 @@ def _call(call: chat_pb2.ToolCall, at: str) -> dict[str, Any]:
 
 def json_object(text: str, field: str) -> dict[str, Any]:
     if not isinstance(value := _json(text, field) if text else {}, dict):
-        raise _invalid(field, "is not a JSON object")
+        raise invalid(field, "is not a JSON object")
     return value
 
 
@@ -63,15 +63,11 @@ def _json(text: str, field: str) -> Any:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False).encode()  # an escape can spell half a character
     except (ValueError, RecursionError) as error:
-        raise _invalid(field, f"is not JSON ({error})") from None
+        raise invalid(field, f"is not JSON ({error})") from None
     level = [value]
     for _ in range(_MAX_DEPTH):
         holders = (each for each in level if isinstance(each, dict | list))
         level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
         if not level:
             return value
-    raise _invalid(field, f"is nested more than {_MAX_DEPTH} deep")
-
-
-def _invalid(field: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError("request.invalid", f"{field} {problem}", field)
+    raise invalid(field, f"is nested more than {_MAX_DEPTH} deep")

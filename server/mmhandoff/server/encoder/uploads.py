@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Sequence
 from itertools import islice
 
+from mmhandoff.client.fields import invalid
 from mmhandoff.client.upload import asking_for, digest_of
 from mmhandoff.core.errors import InvalidRequestError, OverloadedError
 from mmhandoff.media import download
@@ -17,7 +18,6 @@ from mmhandoff.server.encoder.request import (
     Conversation,
     File,
     MediaPart,
-    invalid,
     unknown_uuids,
     upload_bytes,
 )

@@ -34,7 +34,7 @@ from mmhandoff.transport.threads import outlast
 # For a back end that does not say what it holds. This is two RGB frames of 16x16, in float32.
 _BYTES_PER_PATCH = 2 * 3 * 16 * 16 * 4
 
-StoreBlock = Callable[[Array, int], None]  # with its first row
+_StoreBlock = Callable[[Array, int], None]  # with its first row
 
 
 class WholeItems:
@@ -57,7 +57,7 @@ class WholeItems:
             yield
 
     async def plan(
-        self, media: Media | FrameList, options: Options, store: StoreBlock, held: ExitStack
+        self, media: Media | FrameList, options: Options, store: _StoreBlock, held: ExitStack
     ) -> Plan:
         """Its pixels count until `held` is closed."""
         # In the thread's own queue, a cancelled item would keep its file.
@@ -99,7 +99,7 @@ class WholeItems:
         return into
 
 
-def _write_in_place(pending: WritesInPlace, store: StoreBlock, rows: Array) -> None:
+def _write_in_place(pending: WritesInPlace, store: _StoreBlock, rows: Array) -> None:
     store(pending.write_into(rows), 0)
 
 
@@ -107,7 +107,7 @@ class _Tower:
     """Runs one item's iterator, whose blocks may be of any size, a step of the grid at a time."""
 
     def __init__(
-        self, blocks: Iterator[Array], num_steps: int, model: ModelIdentity, store: StoreBlock
+        self, blocks: Iterator[Array], num_steps: int, model: ModelIdentity, store: _StoreBlock
     ) -> None:
         self._blocks = blocks
         self._num_steps = num_steps

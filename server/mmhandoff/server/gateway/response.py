@@ -14,7 +14,7 @@ from mmhandoff.client.answer import Answer, Delta, ToolCall, openai_usage
 from mmhandoff.core.errors import MMHandoffError
 from mmhandoff.server.gateway.request import Completion
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 _STATUS_BY_CODE = {
     "INVALID_ARGUMENT": 400,
@@ -44,7 +44,7 @@ def status_of(error: MMHandoffError) -> int:
     return _STATUS_BY_RULE.get(error.rule) or _STATUS_BY_CODE.get(error.code, 500)
 
 
-def error_body(error: MMHandoffError) -> Json:
+def error_body(error: MMHandoffError) -> _Json:
     status = status_of(error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     described = {"message": str(error), "type": kind, "param": error.field or None}
@@ -62,7 +62,7 @@ class Writer:
         self._num_calls: defaultdict[int, int] = defaultdict(int)
         self._withheld: defaultdict[int, str] = defaultdict(str)
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: Answer) -> _Json:
         choices = []
         for delta in answer.choices:
             said, rest = self._choice(delta)
@@ -72,7 +72,7 @@ class Writer:
             choices.append(rest | {"message": {"role": "assistant", "content": content} | said})
         return self._head | {"object": "chat.completion", "choices": choices} | self._end(answer)
 
-    def chunks(self, delta: Delta) -> Iterator[Json]:
+    def chunks(self, delta: Delta) -> Iterator[_Json]:
         if delta.index not in self._begun:  # OpenAI's client counts a first chunk's log-probs twice
             self._begun.add(delta.index)
             opening = {"index": delta.index, "logprobs": None, "finish_reason": None}
@@ -80,14 +80,14 @@ class Writer:
         said, rest = self._choice(delta)
         yield self._chunk([rest | {"delta": said}])
 
-    def last_chunks(self, answer: Answer) -> list[Json]:
+    def last_chunks(self, answer: Answer) -> list[_Json]:
         is_wanted = self._asked.include_usage or self._asked.token_ids
         return [self._chunk([]) | self._end(answer)] if is_wanted else []
 
-    def _chunk(self, choices: list[Json]) -> Json:
+    def _chunk(self, choices: list[_Json]) -> _Json:
         return self._head | {"object": "chat.completion.chunk", "choices": choices}
 
-    def _choice(self, delta: Delta) -> tuple[Json, Json]:
+    def _choice(self, delta: Delta) -> tuple[_Json, _Json]:
         """What the assistant says, and what stands beside that."""
         index, said = delta.index, dict[str, Any]()
         logprobs = {"content": _logprobs(delta)} if self._asked.logprobs else None
@@ -123,12 +123,12 @@ class Writer:
             return replace(delta, text=text)
         return replace(delta, text="", tool_calls=calls)
 
-    def _end(self, answer: Answer) -> Json:
+    def _end(self, answer: Answer) -> _Json:
         ids = {"prompt_token_ids": answer.handoff.token_ids} if self._asked.token_ids else {}
         return {"usage": openai_usage(answer.usage), **ids}
 
 
-def _logprobs(delta: Delta) -> list[Json]:
+def _logprobs(delta: Delta) -> list[_Json]:
     count = len(delta.token_ids)
     pieces = delta.pieces or [b""] * count  # a 0.1.0 prefill service sends none
     tops = delta.top_logprobs or [()] * count
@@ -138,7 +138,7 @@ def _logprobs(delta: Delta) -> list[Json]:
     ]
 
 
-def _token(piece: bytes, logprob: float) -> Json:
+def _token(piece: bytes, logprob: float) -> _Json:
     return {
         "token": piece.decode(errors="replace"),
         "bytes": list(piece) or None,

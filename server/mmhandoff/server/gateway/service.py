@@ -18,12 +18,11 @@ from mmhandoff.rpc.address import is_local
 from mmhandoff.rpc.credentials import admits, valid_token
 from mmhandoff.rpc.metadata import traced
 from mmhandoff.server.admission import Admission
-from mmhandoff.server.calls import Call, TokenClock, current_call
+from mmhandoff.server.calls import Call, TokenClock, as_typed, current_call
 from mmhandoff.server.gateway.exchange import Bodies, Exchange
 from mmhandoff.server.gateway.request import read_body, read_completion
 from mmhandoff.server.gateway.response import Writer
 from mmhandoff.server.gateway.settings import GatewaySettings
-from mmhandoff.server.handler import as_typed
 from mmhandoff.server.host import Stop, metrics_route, serving_http
 from mmhandoff.server.listening import listen_on
 from mmhandoff.server.metrics import Metrics, TokenLatencies
@@ -33,7 +32,7 @@ _log = logging.getLogger("mmhandoff.server")
 
 _INFO_SECONDS = 5.0
 
-Route = Callable[[Exchange], Awaitable[None]]
+_Route = Callable[[Exchange], Awaitable[None]]
 
 
 def try_settings(settings: GatewaySettings) -> None:
@@ -54,7 +53,7 @@ async def serve(
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives its address. `connection` is for the SDK."""
     async with AsyncClient(**connection, local_files=False) as client:
-        gateway = Gateway(settings, client, timeout)
+        gateway = _Gateway(settings, client, timeout)
         admission, stop = gateway.admission, stop or Stop()
         async with serving_http(gateway.routes(), settings.listen) as address:
             try:
@@ -64,7 +63,7 @@ async def serve(
                 await stop.drain(lambda: not admission.in_progress, settings.drain_seconds)
 
 
-class Gateway:
+class _Gateway:
     def __init__(
         self, settings: GatewaySettings, client: AsyncClient, timeout: float | None
     ) -> None:
@@ -90,7 +89,7 @@ class Gateway:
             web.route("*", "/{rest:.*}", partial(self._handle, "unknown", _no_such_route)),
         ]
 
-    async def _handle(self, name: str, route: Route, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, name: str, route: _Route, request: web.Request) -> web.StreamResponse:
         """Every call gets a span, a count and a log line, and a failure becomes OpenAI's error."""
         exchange = Exchange(request)
         current_call.set(call := Call(name, self._metrics))
