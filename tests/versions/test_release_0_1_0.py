@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -23,24 +22,10 @@ from tests.support import layouts, services
 from tests.support.chats import ask, image, video
 from tests.support.fronts import long_clip, uuids_alone
 from tests.support.meters import Meters
-from tests.support.oracle import TOLERANCE
 from tests.support.refusals import refused
+from tests.versions.released import COMMAND, PYTHON, importing, require_equal
 
-RELEASE, FOLDERS = "8ef1fc1", ("proto", "client", "adapters", "server")
-PYTHON = [sys.executable, "-P"]
 _NUMBERS = count()
-
-
-@pytest.fixture(scope="module")
-def tree(tmp_path_factory):
-    tree = tmp_path_factory.mktemp("released")
-    source = subprocess.check_output(["git", "archive", RELEASE, *FOLDERS], cwd=services.ROOT)
-    subprocess.run(["tar", "-x", "-C", tree], input=source, check=True)
-    return tree
-
-
-def importing(tree):
-    return {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in FOLDERS)}
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +34,8 @@ def old(tree, qwen):
     environment = importing(tree)
 
     def start(kind, *flags):
-        command = [*PYTHON, "-c", "from mmhandoff.cli.main import main; main()", kind, *flags]
-        command += ["--model", qwen.folder, "--device=cpu", "--listen=127.0.0.1:0"]
+        command = [*COMMAND, kind, *flags, "--model", qwen.folder, "--device=cpu"]
+        command += ["--listen=127.0.0.1:0"]
         return services.Process([*command, "--drain-seconds=0"], **environment)
 
     with start("encoder", "--inline-bytes=0") as encoder, start("prefill") as prefill:
@@ -78,11 +63,6 @@ def answers(qwen):
         require_equal(answer.token_ids, answer.logprobs, qwen.oracle.answer(like or request))
 
     return check
-
-
-def require_equal(token_ids, logprobs, expected):
-    assert list(token_ids) == expected.token_ids
-    assert logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
 
 
 def homed(part, home, encoders):
