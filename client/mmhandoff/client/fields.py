@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.core.spelling import did_you_mean
 
 Request = Mapping[str, Any]
 
@@ -37,8 +37,7 @@ def known_fields(request: Request) -> dict[str, Any]:
     known = (*_CHAT, *_SAMPLING, *_IGNORED)
     for name, value in body.items():
         if name not in known and _NEUTRAL_VALUES.get(name) != value:
-            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.75)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
+            hint = did_you_mean(str(name), known)
             raise unsupported(str(name), f"the field {name!r} is not supported{hint}")
     if body.get("tool_choice", "auto") not in ("auto", "none"):
         message = "tool_choice may be 'auto' or 'none'; force a call's form with response_format"

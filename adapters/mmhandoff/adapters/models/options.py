@@ -6,13 +6,13 @@ A `resizer` is the model's image processor or its video processor.
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 from mmhandoff.adapters.interface import Options
 from mmhandoff.core.errors import InvalidRequestError
+from mmhandoff.core.spelling import did_you_mean
 
 SAMPLING = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames")
 _SIZE_SIDES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
@@ -180,11 +180,10 @@ def _validated(options: Options, known: Collection[str]) -> dict[str, Any]:
     validated = {}
     for name, value in options.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {sorted(known) or 'none'}"
+            hint = did_you_mean(name, known) or f"; it takes {sorted(known) or 'none'}"
             raise InvalidRequestError(
                 "options.unsupported",
-                f"this model's processor does not take {name!r} here; {hint}",
+                f"this model's processor does not take {name!r} here{hint}",
                 f"mm_processor_kwargs.{name}",
             )
         if value is None:
