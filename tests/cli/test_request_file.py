@@ -47,8 +47,11 @@ def test_one_indented_object_is_one_request():
         (b'{"seed": 1, "seed": 2}', "'seed' is given twice"),
         (b'{"a":' * 100_000, "nested too deeply"),
         (b"\0\0{}", "line 3, column 1"),
+        (b'{"seed": 1,}', "trailing comma"),
+        (b'{"seed": 1},', "trailing comma"),
+        (b"// more", "remove the comment"),
     ],
-    ids=["cut off", "not UTF-8", "repeated key", "deep", "zeros"],
+    ids=["cut off", "not UTF-8", "repeated key", "deep", "zeros", "comma", "last", "comment"],
 )
 def test_a_bad_line_fails_alone_and_in_its_place(line, phrase):
     first, error, last = parse(b"\n".join([LINES[0].encode(), b"", line, LINES[1].encode()]), "f")
@@ -58,7 +61,12 @@ def test_a_bad_line_fails_alone_and_in_its_place(line, phrase):
 
 @pytest.mark.parametrize(
     ("data", "phrase"),
-    [(b" \n", "no requests"), (b"[]", "no requests"), (b'[\n{"a": 1}\n{"b": 2}\n]', "line 3")],
+    [
+        (b" \n", "no requests"),
+        (b"[]", "no requests"),
+        (b'[\n{"a": 1}\n{"b": 2}\n]', "line 3"),
+        (b'[\n{"a": 1},\n]', "trailing comma"),
+    ],
 )
 def test_a_file_that_cannot_be_read_as_a_whole_is_refused_once(data, phrase):
     with refused("request_file.malformed", phrase):

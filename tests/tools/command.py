@@ -20,8 +20,8 @@ class Done:
 
     @property
     def words(self):
-        """All the output, however it was wrapped or boxed."""
-        return " ".join(f"{self.out} {self.err}".replace("│", " ").split())
+        """All the output, however it was wrapped."""
+        return " ".join(f"{self.out} {self.err}".split())
 
 
 def mmhandoff(*words, stdin=None, columns=80):

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from mmhandoff.adapters.models.families import family_of, served_types
 from mmhandoff.cli.check_report import show_all
@@ -16,7 +17,6 @@ from mmhandoff.cli.options import (
     AsJson,
     Question,
     Services,
-    option,
     refuse,
 )
 from mmhandoff.cli.terminal import (
@@ -44,17 +44,25 @@ def check(
     asked: Question,
     tolerance: Annotated[
         float | None,
-        option(
+        Option(
             help="The largest log-prob difference allowed. The default depends on the dtype.", min=0
         ),
     ] = None,
     as_json: AsJson = False,
     services: Services,
 ) -> None:
-    """Compare the two services with the model in one process, over chunk cuts and prefix hits.
+    r"""Compare the two services with the whole model in one process.
 
-    With addresses, --device is the reference's, and --chunk-tokens says what prefill runs with.
-    Each --prefill is checked in turn. A model type that is not listed needs no flag here.
+    The cases end prefill chunks and prefix-cache hits inside the media. It exits with 1 if a case
+    fails, and with 2 if it cannot tell. An unlisted model type needs no --allow-model-type here.
+
+    With addresses, each --prefill is checked in turn. Then --device is where the whole model runs,
+    and --chunk-tokens states the chunk size that the prefill service was started with.
+
+    Examples:
+      mmhandoff check --model Qwen/Qwen3-VL-8B-Instruct
+      mmhandoff check --model Qwen/Qwen3-VL-8B-Instruct --video clip.mp4 \
+        --encoder 127.0.0.1:50051 --prefill 127.0.0.1:50052
     """
     refuse(
         (services.are_running and not services.model, "give --model, for the reference"),

@@ -1,4 +1,4 @@
-"""A service that `mmhandoff run` has started. It ends when its parent does, however that ends."""
+"""A service that another command has started. It ends when its parent does, however that ends."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import signal
 import threading
 
 from mmhandoff.cli.main import main
+from mmhandoff.cli.parser import ALREADY_WARNED
 from mmhandoff.diagnostics.wording import one_line
 
 
@@ -20,4 +21,4 @@ def _follow_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_follow_parent, daemon=True).start()
     logging.disable(logging.INFO)  # the parent shows progress, and reports an error once for both
-    main(on_error=lambda error: print(one_line(error), flush=True))
+    main(on_error=lambda error: print(one_line(error), flush=True), obj=ALREADY_WARNED)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
-from mmhandoff.cli.flags import HELP
-from mmhandoff.cli.options import credentials
-from mmhandoff.cli.terminal import failing_with
+from mmhandoff.cli.options import AsJson, credentials, refuse
+from mmhandoff.cli.setting_help import HELP
+from mmhandoff.cli.terminal import FAULT, TROUBLE, failing_with
 from mmhandoff.client import Client
 from mmhandoff.conformance.cases import Outcome, run_on_library
 from mmhandoff.diagnostics.conformance import run_on_service
@@ -18,22 +19,28 @@ from mmhandoff.diagnostics.conformance import run_on_service
 
 def conformance(
     target: Annotated[
-        str | None, typer.Option(help="A prefill service's address. Without it: this library.")
+        str | None, Option(help="The prefill service to test, in place of this library.")
     ] = None,
-    tls_ca: Annotated[Path | None, typer.Option(help="Reach it by TLS, trusting this CA.")] = None,
-    tls_cert: Annotated[Path | None, typer.Option(help="A certificate to show it.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help=HELP["tls_key"])] = None,
+    tls_ca: Annotated[Path | None, Option(help="Connect by TLS, and trust this CA.")] = None,
+    tls_cert: Annotated[Path | None, Option(help="A PEM certificate to show the service.")] = None,
+    tls_key: Annotated[Path | None, Option(help=HELP["tls_key"])] = None,
     token_file: Annotated[
-        Path | None, typer.Option(help="A file whose first line is its bearer token.")
+        Path | None, Option(help="Send the service this file's first token.")
     ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds per call.", min=0)] = 60.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    timeout: Annotated[float, Option(help="The time allowed for one call.", min=0)] = 60.0,
+    as_json: AsJson = False,
 ) -> None:
-    """Run the conformance cases. Exits with 1 if one fails, and 2 if they cannot be run."""
+    """Run the protocol's test cases on this library or on a service.
+
+    It exits with 1 if a case fails, and with 2 if the cases cannot be run.
+
+    Examples:
+      mmhandoff conformance
+      mmhandoff conformance --target 127.0.0.1:50052
+    """
     secrets = tls_ca, tls_cert, tls_key, token_file
-    if any(secrets) and target is None:
-        raise typer.BadParameter("TLS options and --token-file go with --target")
-    with failing_with(2, as_json):
+    refuse((any(secrets) and target is None, "TLS options and --token-file go with --target"))
+    with failing_with(TROUBLE, as_json):
         if target is None:
             outcomes = list(run_on_library())
         else:
@@ -41,7 +48,7 @@ def conformance(
                 outcomes = run_on_service(client, timeout)
     _report(outcomes, target, as_json)
     if any(outcome.status == "failed" for outcome in outcomes):
-        raise typer.Exit(1)
+        raise typer.Exit(FAULT)
 
 
 def _report(outcomes: list[Outcome], target: str | None, as_json: bool) -> None:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 from rich.text import Text
+from typer import Option
 
-from mmhandoff.cli.options import AsJson, option, refuse
+from mmhandoff.cli.options import AsJson, refuse
 from mmhandoff.cli.terminal import (
     BAD,
     FAULT,
@@ -28,17 +29,34 @@ _STYLES = {SAME: "green", DIFFERS: "red", NOT_COMPARED: "dim"}
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="What is expected: a handoff or a dump.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="What was found. Either may be -.")],
+    a: Annotated[
+        Path,
+        typer.Argument(
+            metavar="A", help="The expected prompt: a handoff, or a JSON dump from an engine."
+        ),
+    ],
+    b: Annotated[
+        Path,
+        typer.Argument(
+            metavar="B", help="The prompt to compare with A. Either may be - for stdin."
+        ),
+    ],
     model: Annotated[
-        str | None, option(help="A hub name or a folder, whose tokenizer spells the tokens.")
+        str | None, Option(help="Show tokens as text, with this model's tokenizer.")
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(help="By how much an element of a row may differ.", min=0)
+        float, Option(help="The largest difference allowed in an embedding's values.", min=0)
     ] = 0.0,
     as_json: AsJson = False,
 ) -> None:
-    """Name the first token, run, timestamp, position or row at which two prompts differ."""
+    """Name the first place at which two prompts differ.
+
+    It compares tokens, media runs, timestamps, positions and embeddings. It exits with 1 if the
+    prompts differ, and with 2 if a file cannot be read.
+
+    Examples:
+      mmhandoff diff clip.safetensors dump.json --model Qwen/Qwen3-VL-8B-Instruct
+    """
     refuse(
         (a == b == Path("-"), "only one side can be standard input"),
         (not math.isfinite(tolerance), "--tolerance must be finite"),

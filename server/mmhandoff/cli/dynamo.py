@@ -9,7 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from mmhandoff.cli.options import credentials
+from mmhandoff.cli.flags import command
+from mmhandoff.cli.options import credentials, with_variable
+from mmhandoff.cli.parser import Command, group
+from mmhandoff.cli.setting_help import HELP
 from mmhandoff.cli.terminal import needing
 from mmhandoff.client import AsyncClient
 from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
@@ -18,10 +21,9 @@ _SUFFIX = "DYN_NAMESPACE_WORKER_SUFFIX"
 _NAMESPACE = f"The Dynamo namespace. If not given, it follows DYN_NAMESPACE and {_SUFFIX}."
 
 
-def _option(name: str, meaning: str, **more: Any) -> Any:
-    """A flag that Dynamo's own workers have keeps their variable."""
-    prefix = "" if name.startswith("dyn_") else "MMHANDOFF_"
-    return typer.Option(help=meaning, envvar=prefix + name.upper(), **more)
+def _parser_of(what: str, variable: str) -> Any:
+    """Dynamo's own workers have these flags, so each keeps Dynamo's variable."""
+    return typer.Option(help=f"Dynamo's parser for the model's {what}.", envvar=variable)
 
 
 def _or_dynamos(context: typer.Context, namespace: str) -> str:
@@ -34,20 +36,22 @@ def _or_dynamos(context: typer.Context, namespace: str) -> str:
 
 @dataclass(frozen=True)
 class Worker:
-    model_name: Annotated[
-        str | None, _option("model_name", "The name that callers ask for, if not the sidecar's.")
-    ] = None
-    namespace: Annotated[str, _option("namespace", _NAMESPACE, callback=_or_dynamos)] = "dynamo"
-    host: Annotated[str, _option("host", "The IP address on which Dynamo reaches this worker.")] = (
-        "127.0.0.1"
+    model_name: Annotated[str | None, with_variable("model_name", HELP["model_name"])] = None
+    namespace: Annotated[str, with_variable("namespace", _NAMESPACE, callback=_or_dynamos)] = (
+        "dynamo"
     )
-    tls_ca: Annotated[Path | None, _option("tls_ca", "The CA of the sidecar's certificate.")] = None
-    tls_cert: Annotated[
-        Path | None, _option("tls_cert", "A PEM certificate to show the sidecar.")
+    host: Annotated[
+        str, with_variable("host", "The IP address on which Dynamo reaches this worker.")
+    ] = "127.0.0.1"
+    tls_ca: Annotated[
+        Path | None, with_variable("tls_ca", "Call the service by TLS, and trust this CA.")
     ] = None
-    tls_key: Annotated[Path | None, _option("tls_key", "The certificate's PEM key.")] = None
+    tls_cert: Annotated[
+        Path | None, with_variable("tls_cert", "A PEM certificate to show the service.")
+    ] = None
+    tls_key: Annotated[Path | None, with_variable("tls_key", HELP["tls_key"])] = None
     token_file: Annotated[
-        Path | None, _option("token_file", "Show the sidecar its first token.")
+        Path | None, with_variable("token_file", "Send the service this file's first token.")
     ] = None
     keepalive_seconds: float = KEEPALIVE_SECONDS
 
@@ -73,26 +77,43 @@ class Worker:
 def encode(
     *,
     encoder: Annotated[
-        list[str], _option("encoder", "An encoder's address or DNS name. Repeatable.")
+        list[str], with_variable("encoder", "An encoder service's address or DNS name.")
     ] = ["127.0.0.1:50051"],  # noqa: B006
     worker: Worker,
 ) -> None:
-    """Serve Dynamo's encoder hop from an encoder service."""
+    """Serve Dynamo's encode requests from an encoder service.
+
+    Examples:
+      mmhandoff dynamo encode --encoder 127.0.0.1:50051
+    """
     worker.serve("encode", encoder=encoder)
 
 
 def generate(
     *,
     prefill: Annotated[
-        list[str], _option("prefill", "A prefill service's address or DNS name. Repeatable.")
+        list[str], with_variable("prefill", "A prefill service's address or DNS name.")
     ] = ["127.0.0.1:50052"],  # noqa: B006
     dyn_tool_call_parser: Annotated[
-        str | None, _option("dyn_tool_call_parser", "Dynamo's parser of the model's tool calls.")
+        str | None, _parser_of("tool calls", "DYN_TOOL_CALL_PARSER")
     ] = None,
     dyn_reasoning_parser: Annotated[
-        str | None, _option("dyn_reasoning_parser", "Dynamo's parser of the model's reasoning.")
+        str | None, _parser_of("reasoning", "DYN_REASONING_PARSER")
     ] = None,
     worker: Worker,
 ) -> None:
-    """Answer Dynamo's chat requests from a prefill service."""
+    """Answer Dynamo's chat requests from a prefill service.
+
+    Examples:
+      mmhandoff dynamo generate --prefill 127.0.0.1:50052
+    """
     worker.serve("generate", dyn_tool_call_parser, dyn_reasoning_parser, prefill=prefill)
+
+
+workers = group(
+    "Run workers that put the services behind NVIDIA Dynamo.",
+    "mmhandoff dynamo encode --encoder 127.0.0.1:50051",
+    "mmhandoff dynamo generate --prefill 127.0.0.1:50052",
+)
+workers.command("encode", cls=Command)(command(encode))
+workers.command("generate", cls=Command)(command(generate))

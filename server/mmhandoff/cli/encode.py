@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from rich.filesize import decimal
+from typer import Option
 
 from mmhandoff.cli.options import (
     DEFAULT_MODEL,
     AsJson,
     EncoderService,
     Question,
-    option,
     refuse,
 )
 from mmhandoff.cli.report import describe_item
@@ -27,13 +27,19 @@ def encode(
     *,
     asked: Question,
     requests: Annotated[
-        Path | None, option(help="A file of one chat body, in place of a question; - for stdin.")
+        Path | None, Option(help="A file of one chat body, in place of a question; - for stdin.")
     ] = None,
-    output: Annotated[Path, option("--output", "-o", help="The file to write.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")],
     as_json: AsJson = False,
     service: EncoderService,
 ) -> None:
-    """Save a request's handoff with its rows. Without an address, start an encoder."""
+    """Save a request's handoff and its embeddings in a file.
+
+    Without --encoder, it starts an encoder on loopback and stops it afterwards.
+
+    Examples:
+      mmhandoff encode --video clip.mp4 "What happens?" -o clip.safetensors
+    """
     refuse(
         ((asked.question is None) == (requests is None), "give either a question or --requests"),
         (

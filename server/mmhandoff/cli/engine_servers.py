@@ -9,18 +9,23 @@ import typer
 
 from mmhandoff.adapters.shared.launch import ServerSettings
 from mmhandoff.cli.flags import command
-from mmhandoff.cli.options import refuse
+from mmhandoff.cli.options import refuse, with_variable
+from mmhandoff.cli.parser import Command, group
 from mmhandoff.cli.terminal import needing
 from mmhandoff.transport.intake import IntakeSettings
 
-vllm = typer.Typer(help="vLLM's own server, with media encoded elsewhere.", no_args_is_help=True)
-sglang = typer.Typer(
-    help="SGLang's own server, with media encoded elsewhere.", no_args_is_help=True
+vllm = group(
+    "Run vLLM's own server, with its media encoded by mmhandoff encoders.",
+    "mmhandoff vllm serve Qwen/Qwen3-VL-8B-Instruct --encoder 127.0.0.1:50051",
 )
-
-
-def _option(name: str, meaning: str) -> Any:
-    return typer.Option(help=meaning, envvar=f"MMHANDOFF_{name.upper()}", show_default=False)
+sglang = group(
+    "Run SGLang's own server, with its media encoded by mmhandoff encoders.",
+    "mmhandoff sglang serve Qwen/Qwen3-VL-8B-Instruct --encoder 127.0.0.1:50051",
+)
+_OWN_HELP = {
+    "tls_cert": "A PEM certificate to show the encoders.",
+    "token_file": "Send the encoders this file's first token.",
+}
 
 
 @dataclass(frozen=True)
@@ -28,17 +33,12 @@ class Flags:
     """None of these is a flag of either engine's."""
 
     encoder: Annotated[
-        list[str] | None,
-        _option("encoder", "An encoder's address or DNS name. Required, and repeatable."),
+        list[str] | None, with_variable("encoder", "An encoder's address or DNS name. Required.")
     ] = None
     tls_ca: Path | None = None
-    tls_cert: Annotated[
-        Path | None, _option("tls_cert", "A PEM certificate to show the encoders.")
-    ] = None
+    tls_cert: Path | None = None
     tls_key: Path | None = None
-    token_file: Annotated[
-        Path | None, _option("token_file", "Show the encoders the first token in this file.")
-    ] = None
+    token_file: Path | None = None
     keepalive_seconds: float = IntakeSettings.keepalive_seconds
     allow_encoder: tuple[str, ...] = ()
     compatible_digest: tuple[str, ...] = ()
@@ -58,18 +58,22 @@ class Flags:
 
 
 def _words_for(engine: str) -> Any:
-    return typer.Argument(metavar=f"MODEL and flags of {engine} serve", show_default=False)
+    return typer.Argument(metavar="MODEL [FLAGS]...", help=f"The arguments of `{engine} serve`.")
 
 
-def serve_vllm(
+def _serve_vllm(
     context: Annotated[typer.Context, None],
     words: Annotated[list[str] | None, _words_for("vllm")] = None,
     *,
     flags: Flags,
 ) -> None:
-    """Start `vllm serve`, and have encoders decode and encode its media.
+    r"""Start `vllm serve`, and have encoders decode and encode its media.
 
-    Every flag that is not listed here goes to vLLM. --help=all lists those.
+    Every flag that is not listed here goes to vLLM, --config too. --help=all lists vLLM's flags.
+
+    Examples:
+      mmhandoff vllm serve Qwen/Qwen3-VL-8B-Instruct --max-model-len 32768 \
+        --encoder 127.0.0.1:50051
     """
     words = _vetted(context, words or [], flags)
     with needing("vllm"):
@@ -79,15 +83,19 @@ def serve_vllm(
     serve(words, ServerSettings(**flags.settings()))
 
 
-def serve_sglang(
+def _serve_sglang(
     context: Annotated[typer.Context, None],
     words: Annotated[list[str] | None, _words_for("sglang")] = None,
     *,
     flags: Flags,
 ) -> None:
-    """Start `sglang serve`, and have encoders decode and encode the media of its chats.
+    r"""Start `sglang serve`, and have encoders decode and encode the media of its chats.
 
-    Every flag that is not listed here goes to SGLang. --help=all lists those.
+    Every flag that is not listed here goes to SGLang, --config too. --help=all lists its flags.
+
+    Examples:
+      mmhandoff sglang serve Qwen/Qwen3-VL-8B-Instruct --context-length 32768 \
+        --encoder 127.0.0.1:50051
     """
     words = _vetted(context, words or [], flags)
     with needing("sglang"):
@@ -107,7 +115,10 @@ def _vetted(context: typer.Context, words: list[str], flags: Flags) -> list[str]
 
 
 # Typer's own --help would refuse --help=SECTION.
-for _app, _serve in ((vllm, serve_vllm), (sglang, serve_sglang)):
-    _app.command("serve", add_help_option=False, context_settings={"ignore_unknown_options": True})(
-        command(_serve)
-    )
+for _app, _serve in ((vllm, _serve_vllm), (sglang, _serve_sglang)):
+    _app.command(
+        "serve",
+        cls=Command,
+        add_help_option=False,
+        context_settings={"ignore_unknown_options": True},
+    )(command(_serve, own_help=_OWN_HELP))

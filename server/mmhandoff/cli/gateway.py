@@ -5,26 +5,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
-from mmhandoff.cli.flags import HELP
 from mmhandoff.cli.options import DEFAULT_MODEL, Services, started
-from mmhandoff.cli.serve import announce
+from mmhandoff.cli.services import announce
+from mmhandoff.cli.setting_help import HELP
 from mmhandoff.cli.terminal import needing
 from mmhandoff.server.gateway.settings import GatewaySettings
 
 OWN_HELP = {
-    "listen": "HOST:PORT to serve HTTP on. Port 0 takes a free one.",
-    "model_name": "The name that callers ask for, if not the model's own.",
-    "api_key": "Require this key of callers. Repeatable.",
-    "max_body_bytes": "One request's body.",
-    "max_total_body_bytes": "The bodies of all requests in progress.",
-    "max_requests": "Requests in progress or waiting. More are refused.",
-    "max_concurrency": "Requests sent to the services at once. The others wait their turn.",
-    "drain_seconds": "How long to wait for requests after SIGTERM.",
+    "listen": "HOST:PORT to serve HTTP on. Port 0 takes a free port.",
+    "max_requests": "The most requests in progress or waiting. More are refused.",
+    "drain_seconds": "How long to wait for requests to end after SIGTERM.",
 }
 
 
 @dataclass(frozen=True)
-class ServedServices(Services):
+class _ServedServices(Services):
     allow_media_host: Annotated[list[str] | None, started(HELP["allow_media_host"])] = None
 
     def flags(self) -> dict[str, list[str]]:
@@ -33,8 +28,15 @@ class ServedServices(Services):
         return flags | {"encoder": [*flags["encoder"], *hosts]}
 
 
-def serve(settings: GatewaySettings, services: ServedServices) -> None:
-    """Serve OpenAI's chat API over HTTP. Without addresses, start both services too."""
+def serve(settings: GatewaySettings, services: _ServedServices) -> None:
+    """Serve OpenAI's chat API over HTTP, in front of the two services.
+
+    Without --encoder and --prefill, it starts both services on loopback.
+
+    Examples:
+      mmhandoff serve --model Qwen/Qwen3-VL-8B-Instruct
+      mmhandoff serve --encoder 127.0.0.1:50051 --prefill 127.0.0.1:50052
+    """
     services.vet("encoder", "prefill")
     with needing("server"):
         from mmhandoff.server import host, telemetry

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 from rich.text import Text
+from typer import Option
 
-from mmhandoff.cli.options import AsJson, option
+from mmhandoff.cli.options import AsJson
 from mmhandoff.cli.report import describe_runs
 from mmhandoff.cli.terminal import (
     BAD,
@@ -49,17 +50,27 @@ _HEAD_LINES, _TAIL_LINES = 8, 2
 
 def inspect(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A handoff in any form, or a dump; - for stdin.")
+        Path,
+        typer.Argument(
+            metavar="FILE", help="A handoff, or a JSON dump from an engine; - for stdin."
+        ),
     ],
     plot: Annotated[
-        Path | None, option(help="Draw the runs and the positions in this PNG, SVG or PDF file.")
+        Path | None, Option(help="Draw the runs and the positions in this PNG, SVG or PDF file.")
     ] = None,
     model: Annotated[
-        str | None, option(help="A hub name or a folder, whose tokenizer finds a dump's media.")
+        str | None, Option(help="Find the media tokens in a dump, with this model's tokenizer.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a handoff's items, runs, timestamps and sizes, and every rule that it breaks."""
+    """Show what a handoff holds, and every rule that it breaks.
+
+    It exits with 1 if a rule is broken, and with 2 if the file cannot be read.
+
+    Examples:
+      mmhandoff inspect clip.safetensors
+      mmhandoff inspect clip.safetensors --plot clip.png
+    """
     with failing_with(TROUBLE, as_json):
         prompt = read_prompt(file)
         if model:

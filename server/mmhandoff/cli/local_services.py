@@ -10,15 +10,16 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from mmhandoff.cli.serve import READY
+from mmhandoff.cli.services import READY
 from mmhandoff.cli.terminal import needing, progress_console
+from mmhandoff.cli.variables import variable
 from mmhandoff.core.errors import UnavailableError
 
 _STOP_SECONDS = 10
 # These describe services that are deployed, and would make the local ones unreachable, or
 # take the deployed ones' ports.
 _NOT_INHERITED = tuple(
-    f"MMHANDOFF_{name}"
+    variable(name)
     for name in (
         "ADVERTISE",
         "ALLOW_ENCODER",

@@ -6,6 +6,8 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated
 
 # gRPC reads these when it is imported. Its own log lines would repeat errors that are reported.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -25,43 +27,69 @@ from mmhandoff.cli import (
     gateway,
     inspect,
     run,
-    serve,
+    services,
 )
 from mmhandoff.cli.flags import command
+from mmhandoff.cli.parser import Command, Group
 from mmhandoff.cli.terminal import show_error
 from mmhandoff.core.errors import MMHandoffError
 
 app = typer.Typer(
-    help="A checked handoff between a vision encoder and a prefill worker.",
+    cls=Group,
     no_args_is_help=True,
-    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,  # a usage error stays one line, for logs and grep
     pretty_exceptions_enable=False,
 )
-app.command("run")(command(run.run))
-app.command("serve")(command(gateway.serve, own_help=gateway.OWN_HELP))
-app.command("encoder")(command(serve.encoder, without=serve.EXTENSION_LIMITS))
-app.command("prefill")(command(serve.prefill, without=serve.MEDIA_LIMITS))
-app.command("encode")(command(encode.encode))
-app.command("inspect")(inspect.inspect)
-app.command("diff")(diff.diff)
-app.command("check")(command(check.check))
-app.command("conformance")(conformance.conformance)
 
-workers = typer.Typer(
-    help="Workers that put the services behind NVIDIA Dynamo.", no_args_is_help=True
-)
-workers.command("encode")(command(dynamo.encode))
-workers.command("generate")(command(dynamo.generate))
-app.add_typer(workers, name="dynamo")
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"mmhandoff {metadata.version('mmhandoff')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", is_eager=True, callback=_show_version),
+    ] = False,
+) -> None:
+    """A checked handoff between a vision encoder and a prefill worker.
+
+    `mmhandoff COMMAND -h` lists the flags of a command.
+
+    Examples:
+      mmhandoff run --video clip.mp4 "What happens?"
+      mmhandoff encoder --model Qwen/Qwen3-VL-8B-Instruct
+      mmhandoff vllm serve Qwen/Qwen3-VL-8B-Instruct --encoder 127.0.0.1:50051
+    """
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": command(run.run),
+    "serve": command(gateway.serve, own_help=gateway.OWN_HELP, takes_config=True),
+    "encoder": command(services.encoder, without=services.EXTENSION_LIMITS, takes_config=True),
+    "prefill": command(services.prefill, without=services.MEDIA_LIMITS, takes_config=True),
+    "encode": command(encode.encode),
+    "inspect": inspect.inspect,
+    "diff": diff.diff,
+    "check": command(check.check),
+    "conformance": conformance.conformance,
+}
+for _name, _function in _COMMANDS.items():
+    app.command(_name, cls=Command)(_function)
 app.add_typer(engine_servers.vllm, name="vllm")
 app.add_typer(engine_servers.sglang, name="sglang")
+app.add_typer(dynamo.workers, name="dynamo")
 
 
-def main(on_error: Callable[[MMHandoffError], None] = show_error) -> None:
+def main(on_error: Callable[[MMHandoffError], None] = show_error, obj: object = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer can hold any character
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="mmhandoff")
+        app(prog_name="mmhandoff", obj=obj)
     except MMHandoffError as error:
         on_error(error)
         sys.exit(1)

@@ -7,31 +7,34 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
-from mmhandoff.cli.flags import HELP
+from mmhandoff.cli.flags import CHOICES
 from mmhandoff.cli.local_services import local_services
+from mmhandoff.cli.setting_help import HELP
+from mmhandoff.cli.variables import variable
 from mmhandoff.client import Tls
 from mmhandoff.client.media import resolve
 from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import read_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-_ADDRESS = "address or DNS name. Repeatable."
+_ADDRESS = "address or DNS name."
 
 
-def option(*names: str, help: str, **more: Any) -> Any:
-    return typer.Option(*names, help=help, show_default=False, **more)
+def with_variable(name: str, help: str, **more: Any) -> Any:
+    return Option(help=help, envvar=variable(name), **more)
 
 
 def _running(help: str) -> Any:
-    return option(help=help, rich_help_panel="Services that are running")
+    return Option(help=help, rich_help_panel="Services that are running")
 
 
 def started(help: str, **more: Any) -> Any:
-    return option(help=help, rich_help_panel="Services that are started here", **more)
+    return Option(help=help, rich_help_panel="Services that are started here", **more)
 
 
-AsJson = Annotated[bool, option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def credentials(
@@ -51,12 +54,14 @@ def refuse(*usages: tuple[object, str]) -> None:
 
 @dataclass(frozen=True)
 class Question:
-    question: Annotated[str | None, typer.Argument(show_default=False)] = None
-    image: Annotated[list[str] | None, option(help="An image file. Repeatable.")] = None
-    video: Annotated[list[str] | None, option(help="A video file. Repeatable.")] = None
-    audio: Annotated[list[str] | None, option(help="An audio file. Repeatable.")] = None
-    fps: Annotated[float | None, option(help="Frames to sample per second.")] = None
-    num_frames: Annotated[int | None, option(help="Frames to sample per video.", min=1)] = None
+    question: Annotated[
+        str | None, typer.Argument(metavar="[QUESTION]", help="The text that follows the media.")
+    ] = None
+    image: Annotated[list[str] | None, Option(help="An image file to ask about.")] = None
+    video: Annotated[list[str] | None, Option(help="A video file to ask about.")] = None
+    audio: Annotated[list[str] | None, Option(help="An audio file to ask about.")] = None
+    fps: Annotated[float | None, Option(help="Frames to sample per second of video.")] = None
+    num_frames: Annotated[int | None, Option(help="Frames to sample per video.", min=1)] = None
 
     @property
     def has_media(self) -> bool:
@@ -85,17 +90,17 @@ class Question:
 class EncoderService:
     model: Annotated[
         str | None,
-        typer.Option(help=HELP["model"], envvar="MMHANDOFF_MODEL", show_default=DEFAULT_MODEL),
+        with_variable("model", HELP["model"], show_default=DEFAULT_MODEL),
     ] = None
-    timeout: Annotated[float | None, option(help="Seconds per request.", min=0)] = None
+    timeout: Annotated[float | None, Option(help="The time allowed for one request.", min=0)] = None
     encoder: Annotated[list[str] | None, _running(f"An encoder's {_ADDRESS}")] = None
-    token_file: Annotated[Path | None, _running("Send the first token in this file.")] = None
-    tls_ca: Annotated[Path | None, _running("Reach them by TLS, trusting this CA.")] = None
-    tls_cert: Annotated[Path | None, _running("A certificate to show them.")] = None
+    token_file: Annotated[Path | None, _running("Send this file's first token.")] = None
+    tls_ca: Annotated[Path | None, _running("Connect by TLS, and trust this CA.")] = None
+    tls_cert: Annotated[Path | None, _running("A PEM certificate to show the services.")] = None
     tls_key: Annotated[Path | None, _running(HELP["tls_key"])] = None
     keepalive_seconds: float = KEEPALIVE_SECONDS
     device: Annotated[str | None, started(HELP["device"])] = None
-    dtype: Annotated[str | None, started(HELP["dtype"])] = None
+    dtype: Annotated[str | None, started(HELP["dtype"], autocompletion=CHOICES["dtype"])] = None
     allow_model_type: Annotated[list[str] | None, started(HELP["allow_model_type"])] = None
 
     def addresses(self) -> dict[str, Any]:
@@ -140,7 +145,9 @@ class EncoderService:
 @dataclass(frozen=True)
 class Services(EncoderService):
     prefill: Annotated[list[str] | None, _running(f"A prefill service's {_ADDRESS}")] = None
-    engine: Annotated[str | None, started("The prefill service's back end.")] = None
+    engine: Annotated[
+        str | None, started("The prefill service's engine.", autocompletion=CHOICES["engine"])
+    ] = None
     chunk_tokens: Annotated[int | None, started(HELP["chunk_tokens"], min=1)] = None
 
     def addresses(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def parse(data: bytes, name: str) -> list[Any]:
     try:
         requests = _requests(data, name)
     except ValueError as error:
-        raise InvalidRequestError(_RULE, f"{name}: {error}") from None
+        raise InvalidRequestError(_RULE, f"{name}: {error}{_fix(error)}") from None
     if not requests:
         raise InvalidRequestError(_RULE, f"{name} holds no requests")
     return requests
@@ -54,6 +54,19 @@ def _line(line: bytes, where: str) -> list[Any]:
     try:
         return json_values(line)
     except json.JSONDecodeError as error:
-        return [InvalidRequestError(_RULE, f"{where}, column {error.colno}: {error.msg}")]
+        message = f"{where}, column {error.colno}: {error.msg}{_fix(error)}"
+        return [InvalidRequestError(_RULE, message)]
     except ValueError as error:
         return [InvalidRequestError(_RULE, f"{where}: {error}")]
+
+
+def _fix(error: ValueError) -> str:
+    """For the slips that the parser reports only as "Expecting" something else."""
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].rstrip()
+    if after.startswith(("#", "//", "/*", "```")):
+        return "; remove the comment or code fence"
+    if after == "," or (before.endswith(",") and after.startswith(("}", "]"))):
+        return "; remove the trailing comma"
+    return ""

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from mmhandoff.cli import report
-from mmhandoff.cli.options import DEFAULT_MODEL, Question, Services, option, refuse
+from mmhandoff.cli.options import DEFAULT_MODEL, Question, Services, refuse
 from mmhandoff.cli.request_file import read_requests
 from mmhandoff.cli.terminal import failing_with, show_error
 from mmhandoff.client import Answer, AsyncClient, AsyncStream
@@ -26,18 +27,28 @@ def run(
     *,
     asked: Question,
     requests: Annotated[
-        Path | None, option(help="A file of chat bodies, in place of a question; - for stdin.")
+        Path | None, Option(help="A file of chat bodies, in place of a question; - for stdin.")
     ] = None,
     handoff: Annotated[
-        Path | None, option(help="A handoff to replay, in place of a question; - for stdin.")
+        Path | None, Option(help="A saved handoff to replay, in place of a question; - for stdin.")
     ] = None,
-    max_tokens: Annotated[int | None, option(help="The longest answer.", min=1)] = None,
-    as_json: Annotated[bool, option("--json", help="Print one JSON line per request.")] = False,
-    layout: Annotated[bool, option("--layout", help="Add the layout to the JSON.")] = False,
-    concurrency: Annotated[int, typer.Option(help="Requests in flight at once.", min=1)] = 1,
+    max_tokens: Annotated[int | None, Option(help="The most tokens in the answer.", min=1)] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON line per request.")] = False,
+    layout: Annotated[
+        bool, Option("--layout", help="Add token ids, positions and timestamps to --json.")
+    ] = False,
+    concurrency: Annotated[int, Option(help="How many requests to send at once.", min=1)] = 1,
     services: Services,
 ) -> None:
-    """Answer a question, a file of requests or a handoff. Without addresses, start the services."""
+    r"""Answer a question, a file of requests or a saved handoff.
+
+    Without --encoder and --prefill, it starts the services on loopback and stops them afterwards.
+
+    Examples:
+      mmhandoff run --video clip.mp4 "What happens?"
+      mmhandoff run --requests chats.jsonl --json \
+        --encoder 127.0.0.1:50051 --prefill 127.0.0.1:50052
+    """
     needed = ["prefill"] if handoff else ["encoder", "prefill"]
     refuse(
         (

@@ -26,7 +26,15 @@ EXTENSION_LIMITS = ("max_extension_bytes", "max_extension_depth")
 
 
 def encoder(settings: EncoderSettings) -> None:
-    """Serve the vision tower: media in, handoffs out."""
+    """Serve the vision tower: media in, handoffs out.
+
+    A handoff describes a prompt: its token ids, its positions, and where to fetch the embeddings
+    of its media. The encoder keeps the embeddings for a time, which is called a lease.
+
+    Examples:
+      mmhandoff encoder --model Qwen/Qwen3-VL-8B-Instruct --max-held-bytes 8GiB
+      mmhandoff encoder --config encoder.yaml
+    """
     # By default a tower thread spins for milliseconds at each barrier, on the core that the thread
     # it waits for needs while a decoder has the other. OpenMP reads this as torch is imported.
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -35,7 +43,14 @@ def encoder(settings: EncoderSettings) -> None:
 
 
 def prefill(settings: PrefillSettings) -> None:
-    """Serve the language model: handoffs in, tokens out."""
+    """Serve the language model: handoffs in, tokens out.
+
+    It checks each handoff, fetches the embeddings from the encoder, and generates the answer.
+
+    Examples:
+      mmhandoff prefill --model Qwen/Qwen3-VL-8B-Instruct --engine vllm
+      mmhandoff prefill --config prefill.yaml
+    """
     _serve("prefill", settings)
 
 
