@@ -76,6 +76,12 @@ def test_help_lists_choices_and_defaults_as_they_are_typed(command, phrase):
     assert phrase in mmhandoff(*command.split(), "-h").words
 
 
+@pytest.mark.parametrize("path", [(), ("dynamo",)])
+def test_a_group_with_no_command_prints_its_help_and_exits_with_2(path):
+    done = mmhandoff(*path)
+    assert (done.status, done.out) == (2, mmhandoff(*path, "-h").out)
+
+
 def test_the_version_is_the_projects():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     done = mmhandoff("--version")

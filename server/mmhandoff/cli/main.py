@@ -36,7 +36,6 @@ from mmhandoff.core.errors import MMHandoffError
 
 app = typer.Typer(
     cls=Group,
-    no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode=None,  # a usage error stays one line, for logs and grep
     pretty_exceptions_enable=False,

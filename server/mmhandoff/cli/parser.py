@@ -40,6 +40,9 @@ class Group(TyperGroup):
         formatter.write(help_page(ctx, formatter.width))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:  # `no_args_is_help` prints to standard error
+            typer.echo(ctx.get_help())
+            raise typer.Exit(2)
         with _hinting_at_flags(ctx):
             return super().parse_args(ctx, args)
 
@@ -51,7 +54,7 @@ class Group(TyperGroup):
 
 def group(summary: str, *examples: str) -> typer.Typer:
     help = "\n  ".join([f"{summary}\n\nExamples:", *examples])
-    return typer.Typer(cls=Group, help=help, no_args_is_help=True)
+    return typer.Typer(cls=Group, help=help)
 
 
 @contextmanager
