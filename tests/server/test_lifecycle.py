@@ -85,6 +85,16 @@ async def test_a_drain_ends_at_its_deadline_or_at_a_second_signal(rig, drain):
             assert await exit_status(encoder) == 0
 
 
+async def test_an_encoder_exits_after_its_drain_although_its_tower_never_returns(rig):
+    flags = "--engine=pieces", engine_args(hangs_at=0), "--drain-seconds=0.3"
+    with rig.process("encoder", *flags, f"--metrics-listen={(page := free_address())}") as encoder:
+        async with AsyncClient(encoder=encoder.address) as client:
+            await client.encode(request(VIDEO), early=True)
+            await eventually(lambda: scrape(page)["mmhandoff_tower_busy_seconds_total"])
+            encoder.process.terminate()
+            assert await exit_status(encoder) == 0
+
+
 async def test_prefill_finishes_its_answers_while_its_successor_takes_new_ones(rig):
     gate, listen = rig.folder / "gate", f"--listen={free_address()}"
     with rig.process("prefill", listen, NO_DEADLINE, engine_args(decode_after=gate)) as old:

@@ -1,6 +1,5 @@
 """`mmhandoff serve`."""
 
-import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
@@ -48,5 +47,4 @@ def serve(settings: GatewaySettings, services: _ServedServices) -> None:
         name = settings.model_name or services.model or DEFAULT_MODEL
         settings = replace(settings, model_name=name)
     with services.reached("encoder", "prefill") as connection, telemetry.exporting_spans("serve"):
-        serving = partial(service.serve, settings, connection, services.timeout)
-        asyncio.run(host.until_stopped(serving, announce))
+        host.run(partial(service.serve, settings, connection, services.timeout), announce)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sys
 from dataclasses import replace
@@ -69,7 +68,7 @@ def _serve(name: str, settings: ServiceSettings) -> None:
         backend, folder = backends.load(settings)
         settings = replace(settings, model=str(folder))
         try:
-            status = asyncio.run(host.until_stopped(partial(serve, settings, backend), announce))
+            status = host.run(partial(serve, settings, backend), announce)
         finally:
             if close := getattr(backend, "close", None):
                 close()

@@ -7,7 +7,7 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from typing import Protocol
 
@@ -75,17 +75,29 @@ class Stop:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def until_stopped(
+def run(
     service: Callable[[Stop], AbstractAsyncContextManager[str]], on_ready: Callable[[str], object]
 ) -> int:
-    """The exit status."""
-    stop = Stop()
-    stop.on_signals()
-    async with service(stop) as address:
-        on_ready(address)
-        await stop.asked.wait()
-        _log.info("stopping")
-    return int(stop.has_failed)
+    """Serves until a signal or a failure, and returns the exit status."""
+
+    async def until_stopped() -> int:
+        stop = Stop()
+        stop.on_signals()
+        async with service(stop) as address:
+            on_ready(address)
+            await stop.asked.wait()
+            _log.info("stopping")
+        return int(stop.has_failed)
+
+    # `asyncio.run` would wait without limit for a task whose thread is in a hung model.
+    with closing(asyncio.new_event_loop()) as loop:
+        try:
+            return loop.run_until_complete(until_stopped())
+        finally:
+            if left := asyncio.all_tasks(loop):
+                for task in left:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(left, timeout=_GRACE_SECONDS))
 
 
 @asynccontextmanager
