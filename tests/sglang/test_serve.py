@@ -11,6 +11,7 @@ import pytest
 from mmhandoff.adapters.interface import Backend
 from mmhandoff.adapters.transformers.encoder import TransformersEncoder
 from mmhandoff.core import Limits
+from mmhandoff.rpc.metadata import current_request_id
 from tests.sglang.engines import MMHANDOFF, ON_A_CPU, SMALL, on_loopback, scheduler_of
 from tests.support import services, tiny_models
 from tests.support.chats import ask, image, turn, video
@@ -251,3 +252,16 @@ async def test_text_is_answered_while_the_encoders_are_gone(front, oracle, files
     with failing(503, "not available"):
         await front.client.responses.create(model=front.model, input=as_response(url))
     assert await front.differences(ask("What is"), oracle) == []
+
+
+async def test_the_encoder_is_given_a_callers_request_id(front, files, caplog):
+    ids = []
+
+    def note(record):
+        ids.append(current_request_id.get())
+        return True
+
+    caplog.set_level("INFO", "mmhandoff.server")
+    with caplog.filtering(note):
+        await front.create(ask(image(files.picture())), extra_headers={"X-Request-Id": "ticket-7"})
+    assert "ticket-7" in ids

@@ -65,10 +65,10 @@ def service(kind, model, *flags, core=None, **options):
     return Process([*command, "--drain-seconds=0", *flags], **options)
 
 
-def encoder_from_main(folder, *flags):
+def encoder_from_main(folder, *flags, **options):
     """From the main environment, whose transformers is newer than an engine's."""
     command = [ROOT / ".venv/bin/mmhandoff", "encoder", "--model", folder, "--device=cpu"]
-    return Process([*command, "--listen=127.0.0.1:0", "--inline-bytes=0", *flags])
+    return Process([*command, "--listen=127.0.0.1:0", "--inline-bytes=0", *flags], **options)
 
 
 @contextmanager

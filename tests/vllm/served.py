@@ -54,10 +54,10 @@ async def stamp(request, call_next):
 
 
 class Encoder(Meters):
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, **options):
         super().__init__([page := services.free_address()])
         self.process = services.encoder_from_main(
-            folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags
+            folder, f"--metrics-listen={page}", "--drain-seconds=0", *flags, **options
         )
 
 

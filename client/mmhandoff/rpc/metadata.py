@@ -23,6 +23,12 @@ tracer = trace.get_tracer("mmhandoff")
 current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
+def request_id_in(headers: Mapping[str, str]) -> str | None:
+    """The caller's id for its request, if it gave one that is fit for a log."""
+    given = headers.get(REQUEST_ID, "")
+    return given if REQUEST_ID_FORM.fullmatch(given) else None
+
+
 def is_tracing() -> bool:
     """Whether this process has a tracer. Spans that nobody records still cost time."""
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)

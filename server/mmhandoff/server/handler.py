@@ -27,7 +27,7 @@ from mmhandoff.core.errors import (
     UnauthenticatedError,
 )
 from mmhandoff.rpc.credentials import admits
-from mmhandoff.rpc.metadata import AUTHORIZATION, REQUEST_ID, REQUEST_ID_FORM, traced
+from mmhandoff.rpc.metadata import AUTHORIZATION, request_id_in, traced
 from mmhandoff.rpc.offload import off_loop
 from mmhandoff.rpc.status import DETAILS_KEY, to_status
 from mmhandoff.server.calls import Call, as_typed, current_call
@@ -241,10 +241,9 @@ async def observed(
     """`path` is "package.Service/Method"."""
     method = path.rpartition("/")[2]
     headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
-    request_id = REQUEST_ID_FORM.fullmatch(headers.get(REQUEST_ID, ""))
     current_call.set(call := Call(method, metrics))
     try:
-        with traced(path, request_id[0] if request_id else None, headers):
+        with traced(path, request_id_in(headers), headers):
             try:
                 yield
             except asyncio.CancelledError:

@@ -19,13 +19,16 @@ async def host(files):
 
 
 @pytest.fixture(scope="package")
-def encoders(checkpoint, host):
+def encoders(checkpoint, host, tmp_path_factory):
     """No lease expires while the tests run."""
     flags = ["--lease-seconds=3600", f"--allow-media-host={host.address}"]
     flags += [f"--allow-media-host={host.address.replace('127.0.0.1', 'localhost')}"]
-    one, other = (served.Encoder(checkpoint, *flags, "--inline-bytes=2048") for _ in range(2))
+    flags += ["--inline-bytes=2048"]
+    with (log := tmp_path_factory.mktemp("encoders") / "log").open("a") as file:
+        one, other = (served.Encoder(checkpoint, *flags, log=file) for _ in range(2))
     with one.process, other.process:
         both = Meters(one.pages + other.pages)
+        both.log = log
         both.addresses = [one.process.address, other.process.address]
         yield both
 

@@ -9,6 +9,7 @@ from mmhandoff.core.envelope import to_json
 from tests.support.chats import ask, image, turn, video
 from tests.support.fronts import WEATHER, as_message, as_response, with_data_urls
 from tests.support.misleading import DAMAGED_PART, with_damaged_image
+from tests.support.services import eventually
 from tests.vllm.served import failing
 
 STREAMED = pytest.mark.parametrize("stream", [False, True])
@@ -145,3 +146,12 @@ async def test_a_caller_cannot_give_the_connector_an_order(
         assert await client.renew(theirs) > 0
     with failing(403):
         await front.post("/inference/v1/generate", {"token_ids": [1], "sampling_params": {}})
+
+
+async def test_the_encoder_logs_a_callers_request_id_if_it_is_fit_for_a_log(
+    front, question, encoders
+):
+    for given in ("not fit", "ticket-7"):
+        await front.create(question, extra_headers={"X-Request-Id": given})
+    await eventually(lambda: "request_id=ticket-7" in encoders.log.read_text())
+    assert "not fit" not in encoders.log.read_text()

@@ -26,6 +26,7 @@ from mmhandoff.core.checked import check
 from mmhandoff.core.errors import MMHandoffError
 from mmhandoff.core.handoff import Handoff
 from mmhandoff.core.limits import NO_LIMITS
+from mmhandoff.rpc.metadata import request_id_in
 from mmhandoff.rpc.offload import off_loop, weight_of
 
 _log = logging.getLogger("mmhandoff.sglang")
@@ -78,22 +79,23 @@ class HandoffManager(TokenizerManager):  # type: ignore[misc]
         fields = await request.json() if request else {}
         body = chat.body(self) | {name: fields.get(name) for name in _DROPPED_FIELDS}
         body["cache_salt"] = obj.cache_salt
+        request_id = request_id_in(request.headers) if request else None
         try:
-            return await self._attempt(body, obj)
+            return await self._attempt(body, obj, request_id)
         except MMHandoffError as error:
             if not has_lost_rows(error):
                 raise
             _log.warning("a chat is encoded again after %s", error.rule)
-            return await self._attempt(body, obj)
+            return await self._attempt(body, obj, request_id)
 
-    async def _attempt(self, body: dict[str, Any], obj: Any) -> Any:
+    async def _attempt(self, body: dict[str, Any], obj: Any, request_id: str | None) -> Any:
         def fit(handoff: Handoff) -> tuple[Any, dict[str, Any]]:
             model, digests = self._target.model, self._digests
             checked = check(handoff, model=model, compatible_digests=digests, limits=NO_LIMITS)
             return checked, within_positions(checked, self._target, obj.sampling_params)
 
         async with self._encoders.turn(body):
-            encoded = await self._encoders.client.encode(body)
+            encoded = await self._encoders.client.encode(body, request_id=request_id)
         async with encoded:
             handoff = self._encoders.handoff_of(encoded)
             checked, params = await off_loop(weight_of(handoff), fit, handoff)

@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
+from fastapi.datastructures import Headers
 from vllm.entrypoints.anthropic.api_router import translate_error_response
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.entrypoints.serve.utils.api_utils import create_json_response
@@ -29,6 +30,7 @@ from mmhandoff.adapters.vllm.calls import fetch_failure
 from mmhandoff.adapters.vllm.serve import refuse_unfit_flags
 from mmhandoff.client import AsyncEncoded
 from mmhandoff.core import errors
+from mmhandoff.rpc.metadata import request_id_in
 from mmhandoff.rpc.offload import off_loop
 
 Message = dict[str, Any]
@@ -57,7 +59,10 @@ _holders: set[asyncio.Task[None]] = set()  # asyncio may collect a task that not
 class Exchange:
     """One HTTP request and its response. Closing it releases the leases that it was given."""
 
-    def __init__(self, path: str = "", can_run_again: bool = False) -> None:
+    def __init__(
+        self, path: str = "", request_id: str | None = None, can_run_again: bool = False
+    ) -> None:
+        self.request_id = request_id
         self.only_counts = path.endswith(("/tokenize", "/count_tokens"))
         self.body: list[bytes] = []
         self.tickets: list[str] = []  # of the orders that the connector was given
@@ -129,8 +134,9 @@ class HandoffMiddleware:
         return await self._app(scope, receive, send)
 
     async def _exchange(self, scope: Message, receive: Receive, send: Send) -> None:
+        path, request_id = scope["path"], request_id_in(Headers(scope=scope))
         # A keep-alive comment begins the response, after which the request cannot be run again.
-        exchange = Exchange(scope["path"], not scope["app"].state.args.sse_keep_alive_interval)
+        exchange = Exchange(path, request_id, not scope["app"].state.args.sse_keep_alive_interval)
         if not await self._attempt(dict(scope), receive, send, exchange):
             return
         unread = [{"type": "http.request", "body": b"".join(exchange.body), "more_body": False}]
@@ -139,7 +145,7 @@ class HandoffMiddleware:
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        await self._attempt(scope, receive_again, send, Exchange(scope["path"]))
+        await self._attempt(scope, receive_again, send, Exchange(path, request_id))
 
     async def _attempt(
         self, scope: Message, receive: Receive, send: Send, exchange: Exchange

@@ -108,7 +108,9 @@ class HandoffRenderer(HfRenderer):  # type: ignore[misc]
 
     async def _encode(self, exchange: Exchange, body: Mapping[str, Any]) -> Handoff:
         async with self._encoders.turn(body):
-            encoded = await self._encoders.client.encode(body, early=exchange.goes_early())
+            encoded = await self._encoders.client.encode(
+                body, early=exchange.goes_early(), request_id=exchange.request_id
+            )
             exchange.hold(encoded)
         return self._encoders.handoff_of(encoded)
 

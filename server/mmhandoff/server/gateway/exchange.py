@@ -20,7 +20,7 @@ from mmhandoff.core.errors import (
     MMHandoffError,
     OverloadedError,
 )
-from mmhandoff.rpc.metadata import REQUEST_ID, REQUEST_ID_FORM
+from mmhandoff.rpc.metadata import REQUEST_ID, request_id_in
 from mmhandoff.server.calls import current_call
 from mmhandoff.server.gateway.response import error_body, status_of
 
@@ -37,8 +37,7 @@ class Exchange:
     def __init__(self, request: web.Request) -> None:
         self.request = request
         self._began = time.monotonic()
-        given = REQUEST_ID_FORM.fullmatch(request.headers.get(REQUEST_ID, ""))
-        self.id = given[0] if given else secrets.token_hex(12)
+        self.id = request_id_in(request.headers) or secrets.token_hex(12)
         self.response: web.StreamResponse = web.StreamResponse(
             headers={**_STREAMED, REQUEST_ID: self.id}
         )
