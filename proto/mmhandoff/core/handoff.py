@@ -131,7 +131,7 @@ class Mrope(Value):
     """The prompt's positions, for a model with mRoPE.
 
     Attributes:
-        positions: `[3, prompt length]`, inline: the time, row and column axes.
+        positions: `[3, prompt length]`, inline: the time, height and width axes.
         delta: A generated token at index i has position i + delta. `check` refuses None.
     """
 
