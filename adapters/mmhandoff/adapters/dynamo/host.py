@@ -10,9 +10,10 @@ import logging
 import os
 import signal
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
@@ -141,6 +142,17 @@ def _starting() -> Iterator[None]:
         raise UnavailableError("dynamo.failed", f"Dynamo could not start: {error}") from None
 
 
+@contextmanager
+def _in_folder(folder: Path) -> Iterator[None]:
+    """Python 3.10 lacks `contextlib.chdir`."""
+    earlier = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(earlier)
+
+
 @dataclass(frozen=True)
 class _Node:
     runtime: Any
@@ -166,7 +178,7 @@ class _Node:
         # Without this, the front end silently skips the encode worker.
         config.set_engine_specific("encoder_result_handoff", "true")
         # The path is relative because the front end rejects workers whose paths differ.
-        with _starting(), chdir(CARD.parent):
+        with _starting(), _in_folder(CARD.parent):
             await register_model(
                 *(ModelInput.Tokens, kind, endpoint, f"./{CARD.name}", self.model_name),
                 worker_type=role,
