@@ -12,9 +12,9 @@ from tests.images.files import TOOLS
 from tests.support.services import ROOT
 
 STORAGE = TOOLS / "storage"
-# Neither namespaces nor overlay mounts are needed. A container shares this machine's network.
+# A container shares this machine's network.
 BUILDAH = [
-    *("env", "BUILDAH_ISOLATION=chroot", f"TMPDIR={STORAGE}", "buildah", "--storage-driver=vfs"),
+    *("env", "BUILDAH_ISOLATION=chroot", f"TMPDIR={STORAGE}", "buildah"),
     *(f"--root={STORAGE}/root", f"--runroot={STORAGE}/run"),
 ]
 
@@ -43,38 +43,65 @@ def pip_access():
 
 
 class Image:
-    def __init__(self, name):
+    def __init__(self, name, volumes=()):
         self.config = json.loads(buildah("inspect", "--type=image", name))["Docker"]["config"]
-        self._container = buildah("from", "--pull-never", name)
+        self._name, self._volumes = name, volumes
 
     def command(self, words, environment=(), volumes=()):
-        """Runs `words` as the image's own user, and with its variables."""
+        """Runs `words` in a new container, as the image's own user and with its variables."""
         flags = [f"--env={name}={value}" for name, value in dict(environment).items()]
-        flags += [f"--volume={volume}" for volume in volumes]
-        return [*BUILDAH, "run", *flags, self._container, "--", *words]
+        flags += [f"--volume={volume}" for volume in (*self._volumes, *volumes)]
+        if any(":/etc/hosts" in volume for volume in volumes):
+            flags.append("--no-hosts")  # or buildah's own file may hide it
+        container = buildah("from", "--pull-never", self._name)
+        return [*BUILDAH, "run", *flags, container, "--", *map(str, words)]
+
+
+def built(name, *arguments, file="Dockerfile", base="base", volumes=()):
+    flags = [f"--build-arg={each}" for each in (f"BASE=localhost/{base}", *arguments)]
+    flags += [f"--file={ROOT}/docker/{file}", f"--tag={name}", *pip_access()]
+    flags += [f"--volume={volume}" for volume in volumes]
+    # Only Docker's format keeps a health check.
+    print(buildah("build", "--format=docker", "--pull-never", *flags, ROOT))
+    return Image(name, volumes)
 
 
 @pytest.fixture(scope="session")
 def build():
-    def built(name, *arguments):
-        flags = [f"--build-arg={each}" for each in ("BASE=localhost/base", *arguments)]
-        flags += [f"--file={ROOT}/docker/Dockerfile", f"--tag={name}", *pip_access()]
-        # Only Docker's format keeps a health check.
-        print(buildah("build", "--format=docker", "--pull-never", *flags, ROOT))
-        return Image(name)
-
     shutil.rmtree(STORAGE, ignore_errors=True)
     STORAGE.mkdir()
     try:
         base = buildah("from", "scratch")
         buildah("add", base, TOOLS / "base", "/")
-        buildah("config", "--env", "PATH=/usr/sbin:/usr/bin", base)
+        buildah("config", "--env", "PATH=/usr/local/bin:/usr/sbin:/usr/bin", base)
         buildah("commit", "--rm", base, "localhost/base")
         yield built
     finally:
+        buildah("rm", "--all")
+        subprocess.run(["umount", STORAGE / "root/overlay"], capture_output=True)
         shutil.rmtree(STORAGE)
 
 
 @pytest.fixture(scope="session")
 def image(build):
     return build("services")
+
+
+@pytest.fixture(scope="session")
+def pip_base(build):
+    """It is laid out as vllm/vllm-openai is: root, with pip and packages in the system's Python."""
+    base, site = buildah("from", "--pull-never", "base"), "/usr/local/lib/python3.11/dist-packages"
+    script = f"""rm /usr/lib/python3.11/EXTERNALLY-MANAGED && mkdir -p {site} &&
+        python3 -m zipfile -e /usr/share/python-wheels/pip-*.whl {site} &&
+        echo /opt/vllm > {site}/vllm.pth"""
+    buildah("run", base, "--", "sh", "-c", script)
+    buildah("config", '--entrypoint=["vllm", "serve"]', "--workingdir=/vllm-workspace", base)
+    buildah("commit", "--rm", base, "localhost/vllm-base")
+    return "vllm-base"
+
+
+@pytest.fixture(scope="session")
+def vllm_image(build, pip_base):
+    """vLLM's 7 GB are mounted, to spare the copies that a layer would take."""
+    volumes = [f"{TOOLS}/vllm:/opt/vllm:ro"]
+    return build("vllm", file="Dockerfile.vllm", base=pip_base, volumes=volumes)

@@ -1,6 +1,5 @@
 """The image, run with the arguments and variables that the compose file and the manifests give."""
 
-import os
 import re
 import shutil
 import socket
@@ -8,18 +7,16 @@ import subprocess
 from contextlib import ExitStack
 
 import grpc
-import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from mmhandoff.client import Client
 from tests.images import files as deployed
+from tests.images.pods import USER, commands_in, owned
 from tests.support.oracle import differences
 from tests.support.services import Process
 
 pytestmark = pytest.mark.timeout(3600)  # the first test waits for the build
-
-USER = 10001
 
 
 def from_compose():
@@ -38,18 +35,6 @@ def from_manifests():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-def owned(folder):
-    folder.mkdir(exist_ok=True)
-    for path in (folder, *folder.iterdir()):
-        os.chown(path, USER, USER)
-    return folder
-
-
-def commands_in(container):
-    children = psutil.Process(container.process.pid).children(recursive=True)
-    return [child for child in children if child.name() == "mmhandoff"]
 
 
 @pytest.mark.parametrize("source", [from_compose, from_manifests])
@@ -126,3 +111,23 @@ def test_the_dynamo_extra_alone_makes_an_image_whose_worker_serves(build, rig):
             [inside] = commands_in(worker)
             inside.terminate()
             assert worker.process.wait(60) == 0
+
+
+def test_the_vllm_image_adds_the_plug_in_and_leaves_the_bases_packages_alone(vllm_image):
+    def output(*words):
+        return set(subprocess.check_output(vllm_image.command(words), text=True).split())
+
+    before = output("cat", "/usr/src/base-packages.txt")
+    after = output("python3", "-m", "pip", "list", "--format=freeze")
+    assert "vllm==0.35.0" in before
+    assert before < after
+    script = (
+        "import importlib.metadata as m; print(*m.entry_points(group='vllm.general_plugins').names)"
+    )
+    assert "mmhandoff" in output("python3", "-c", script)
+
+
+def test_the_vllm_recipe_refuses_a_base_that_has_no_vllm(build, pip_base, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        build("lacking", file="Dockerfile.vllm", base=pip_base)
+    assert "No matching distribution found for vllm" in capfd.readouterr().err

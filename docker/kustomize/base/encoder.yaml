@@ -75,7 +75,7 @@ spec:
             - --drain-seconds=25
             - --log-format=json
           envFrom:
-            - configMapRef: {name: mmhandoff-model}
+            - configMapRef: {name: mmhandoff-settings}
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

@@ -63,12 +63,16 @@ spec:
             - --dtype=$(DTYPE)
             - --max-model-len=$(MAX_MODEL_LEN)
             - --encoder=mmhandoff-encoder:50051
+            # Where workers may fetch rows. By the name alone, a worker whose DNS answer is older
+            # than the API server's would refuse a new encoder.
+            - --allow-encoder=mmhandoff-encoder:50051
+            - --allow-encoder=$(POD_NETWORK)
             - --token-file=/etc/mmhandoff/token
             - --host=0.0.0.0
             - --port=8000
             - --shutdown-timeout=120  # by default, vLLM aborts its requests on SIGTERM
           envFrom:
-            - configMapRef: {name: mmhandoff-model}
+            - configMapRef: {name: mmhandoff-settings}
           env:
             - name: VLLM_API_KEY
               valueFrom: {secretKeyRef: {name: mmhandoff-api-key, key: key}}

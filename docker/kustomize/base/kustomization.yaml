@@ -12,10 +12,11 @@ images:
   - {name: mmhandoff, newName: registry.example/mmhandoff, newTag: 0.2.0}
   - {name: mmhandoff-vllm, newName: registry.example/mmhandoff-vllm, newTag: 0.2.0}
 
-# What the two sides must agree on. Both read it from here.
+# Both Deployments read these, so they agree on the model.
 configMapGenerator:
-  - name: mmhandoff-model
+  - name: mmhandoff-settings
     literals:
       - MODEL=Qwen/Qwen3-VL-8B-Instruct
       - DTYPE=bfloat16
       - MAX_MODEL_LEN=32768
+      - POD_NETWORK=10.0.0.0/8  # your cluster's pod CIDR
