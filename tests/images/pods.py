@@ -82,7 +82,7 @@ class Pods(ExitStack):
 
     def _moved(self, word, ip):
         word = re.sub(r"(?<=[:=])\d+$", lambda found: self._ports.get(found[0], found[0]), word)
-        return word.replace("0.0.0.0", ip)
+        return re.sub(r"\b0\.0\.0\.0", ip, word)
 
     def _volumes(self, name, ip):
         volumes = [f"{self._model}:/opt/model:ro"]
