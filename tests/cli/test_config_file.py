@@ -200,6 +200,18 @@ def test_serve_takes_a_file_too(config, monkeypatch):
     assert caught.value.args == (("007", "1e3"), 10**6)
 
 
+def test_a_variable_beats_the_file_for_the_services_that_serve_starts(config, monkeypatch):
+    def local_services(model, flags):
+        raise LookupError(flags["prefill"])  # the services read the variables themselves
+
+    monkeypatch.setattr("mmhandoff.server.telemetry.start_logging", lambda *_: None)
+    monkeypatch.setattr("mmhandoff.cli.options.local_services", local_services)
+    file = config("listen: 127.0.0.1:0\ndevice: cuda\ndtype: float16\nchunk-tokens: 8")
+    with pytest.raises(LookupError) as caught:
+        settings_of("serve", file, "--chunk-tokens=9", DEVICE="cpu", CHUNK_TOKENS="7")
+    assert caught.value.args == (["--dtype=float16", "--chunk-tokens=9"],)
+
+
 def test_the_manuals_file_is_valid(config):
     text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/settings.md").read_text(), re.DOTALL)[1]
     assert settings_of("prefill", config(text)).max_held_bytes == 8 << 30

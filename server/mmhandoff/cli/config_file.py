@@ -7,6 +7,7 @@ its flag to parse, and YAML never makes a number of `1.10` or a boolean of `no`.
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 import typer
 import yaml
 
+from mmhandoff.cli.options import STARTED_HERE
+from mmhandoff.cli.variables import variable
 from mmhandoff.core import InvalidRequestError
 from mmhandoff.core.spelling import did_you_mean
 from mmhandoff.diagnostics.files import json_text, name_of, read_bytes
@@ -80,6 +83,10 @@ def _settings(context: typer.Context, root: yaml.Node | None) -> dict[str, Any]:
             flag.process_value(context, settings[flag.name])
         except typer.BadParameter as error:
             raise _Mistake(node, f"{key.value}: {error.message}") from None
+    # These would reach a started service as flags, and so beat the variables that it inherits.
+    for flag in flags.values():
+        if flag.rich_help_panel == STARTED_HERE and os.environ.get(variable(flag.name)):
+            settings.pop(flag.name, None)
     return settings
 
 

@@ -19,6 +19,7 @@ from mmhandoff.rpc.channels import KEEPALIVE_SECONDS
 from mmhandoff.rpc.credentials import read_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+STARTED_HERE = "Services that are started here"
 _ADDRESS = "address or DNS name."
 
 
@@ -31,7 +32,7 @@ def _running(help: str) -> Any:
 
 
 def started(help: str, **more: Any) -> Any:
-    return Option(help=help, rich_help_panel="Services that are started here", **more)
+    return Option(help=help, rich_help_panel=STARTED_HERE, **more)
 
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
