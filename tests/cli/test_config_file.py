@@ -97,6 +97,11 @@ def test_text_stays_as_it_was_typed(config, text):
     assert (found.model, found.compatible_digest) == (text, (text,))
 
 
+def test_a_quoted_value_may_hold_a_comma(config):
+    found = settings_of("prefill", config("model: m\nallow-encoder: 'unix:/a,b'"))
+    assert found.allow_encoder == ("unix:/a,b",)
+
+
 def test_a_number_is_read_as_its_flag_reads_it(config):
     assert settings_of("prefill", config("model: m\nmax-requests: 010")).max_requests == 10
 
@@ -131,6 +136,8 @@ def test_engine_arguments_keep_their_types(config, text):
         ("max-runs: 0", "max-runs: 0 is not a positive number"),
         ("max-runs: [1]", "max-runs takes one value, not a list"),
         ("allow-encoder: [{a: b}]", "takes a value or a list of values, not a mapping"),
+        ("compatible-digest: a, b", "write a list as [a, b], or quote one value"),
+        ("allow-encoder: a,b", "write a list as [a, b], or quote one value"),
         ("engine-args: [a]", "engine-args takes a mapping, not a list"),
         ("token-file:", "token-file has no value; give one, or remove the key"),
         ("token-file: null", "token-file has no value; give one, or remove the key"),

@@ -121,6 +121,8 @@ def _value(flag: Any, key: str, node: yaml.Node) -> str | list[str]:
     if flag.name == "engine_args" and isinstance(node, yaml.MappingNode):
         return json.dumps(_as_json(node))
     if flag.multiple:
+        if isinstance(node, yaml.ScalarNode) and not node.style and "," in node.value:
+            raise _Mistake(node, f"{key} has a comma; write a list as [a, b], or quote one value")
         nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
         return [_text(key, each, "a value or a list of values") for each in nodes]
     return _text(key, node, "a mapping" if flag.name == "engine_args" else "one value")
