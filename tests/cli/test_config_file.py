@@ -102,6 +102,11 @@ def test_a_quoted_value_may_hold_a_comma(config):
     assert found.allow_encoder == ("unix:/a,b",)
 
 
+@pytest.mark.parametrize("style", [">", "|", ">-"])
+def test_a_value_on_a_line_of_its_own_has_no_line_end(config, style):
+    assert settings_of("prefill", config(f"model: {style}\n  org/name\n")).model == "org/name"
+
+
 def test_a_number_is_read_as_its_flag_reads_it(config):
     assert settings_of("prefill", config("model: m\nmax-requests: 010")).max_requests == 10
 

@@ -138,7 +138,7 @@ def _text(key: str, node: yaml.Node, expected: str) -> str:
         raise _Mistake(node, f"the value of {key} begins with '!'; put the value in quotes")
     if not node.style and node.end_mark.line > node.start_mark.line:
         raise _Mistake(node, f"the value of {key} runs on into the next line, which is indented")
-    return str(node.value)
+    return str(node.value).removesuffix("\n")  # which YAML leaves on a value under > or |
 
 
 def _is_null(node: yaml.Node) -> bool:
