@@ -180,6 +180,8 @@ def test_a_value_that_its_flag_would_refuse_names_its_key(config, line):
         ("```yaml\nmodel: m\n```", "; remove the code fence"),
         ("model:\xa0m\nnixl: true", "; replace the no-break space"),
         ("nixl: true\nmodel:\xa0m\n", "; replace the no-break space"),
+        ("model: m\nmax-requests:64\n", "; put a space after the key's colon"),
+        ("max-requests:64\nmodel: m\n", "; put a space after the key's colon"),
         ("model: m\n---\nmodel: n", "line 2: this is not valid YAML"),
         ("model: café".encode("cp1252"), "0xe9 is not UTF-8"),
         ("model: \0", "characters are not allowed"),

@@ -28,6 +28,7 @@ _FIXES = {
     r"^ *\t": "indent with spaces, not tabs",
     r"^```": "remove the code fence",
     r"\xa0": "replace the no-break space with a plain space",
+    r"^ *[\w-]+:[^\s:]+\s*$": "put a space after the key's colon",
     r"[:-] +([@*%`]|\[[0-9a-f]*:)": "put the value in quotes",  # such as @FILE and [::1]:50051
 }
 
