@@ -27,7 +27,8 @@ def test_the_flag_reaches_every_service_that_a_command_starts(
     monkeypatch.setattr("mmhandoff.server.telemetry.start_logging", lambda *_: None)
     with pytest.raises(Started) as caught:
         mmhandoff(*command.split(), "--model=m", "--allow-model-type=new")
-    assert caught.value.args[0] == {name: ["--allow-model-type=new"] for name in names}
+    flags = ["--allow-model-type=new", *["--log-format=text"] * command.startswith("serve")]
+    assert caught.value.args[0] == dict.fromkeys(names, flags)
 
 
 def test_the_flag_cannot_change_a_running_service():

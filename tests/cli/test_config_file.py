@@ -223,7 +223,7 @@ def test_a_variable_beats_the_file_for_the_services_that_serve_starts(config, mo
     file = config("listen: 127.0.0.1:0\ndevice: cuda\ndtype: float16\nchunk-tokens: 8")
     with pytest.raises(LookupError) as caught:
         settings_of("serve", file, "--chunk-tokens=9", DEVICE="cpu", CHUNK_TOKENS="7")
-    assert caught.value.args == (["--dtype=float16", "--chunk-tokens=9"],)
+    assert caught.value.args == (["--dtype=float16", "--chunk-tokens=9", "--log-format=text"],)
 
 
 def test_the_manuals_file_is_valid(config):

@@ -24,9 +24,9 @@ ENDLESS = {"max_tokens": 16000, "ignore_eos": True}
 
 
 @asynccontextmanager
-async def served(*flags, model="tiny", threads=1):
+async def served(*flags, model="tiny", threads=1, log=None):
     command = [services.MMHANDOFF, "serve", "--listen=127.0.0.1:0", *flags]
-    with services.Process(command, threads, MMHANDOFF_API_KEY="old new") as process:
+    with services.Process(command, threads, log, MMHANDOFF_API_KEY="old new") as process:
         url = f"http://{process.address}/v1"
         async with openai.AsyncOpenAI(base_url=url, api_key="new", max_retries=0) as client:
             yield Front(client, model), process
@@ -119,6 +119,18 @@ async def test_after_sigterm_it_finishes_its_answers_and_takes_no_more(deployed)
                 await front.create(ask("Hello"))
             assert [await anext(stream) for _ in range(50)]
         assert await asyncio.to_thread(own.process.wait) == 0
+
+
+async def test_the_services_that_it_starts_log_each_request_in_its_format(tiny, files, tmp_path):
+    folder, log = str(tiny("qwen3_vl", "qwen3_vl").folder), tmp_path / "log"
+    flags = f"--model={folder}", "--device=cpu", "--log-format=json"
+    with log.open("a") as file:
+        async with served(*flags, model=folder, log=file) as (front, _):
+            await front.create(ask(image(files.picture())), extra_headers={"X-Request-Id": "r-1"})
+    lines = [json.loads(line) for line in log.read_text().splitlines() if "r-1" in line]
+    said = {line["message"]: line for line in lines}
+    assert said.keys() >= {"chat", "Encode", "Generate"}
+    assert said["Encode"]["items_miss"] == 1
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import sys
 import threading
 
 from mmhandoff.cli.main import main
@@ -20,5 +21,6 @@ def _follow_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_follow_parent, daemon=True).start()
-    logging.disable(logging.INFO)  # the parent shows progress, and reports an error once for both
+    if not any(word.startswith("--log-format=") for word in sys.argv):
+        logging.disable(logging.INFO)  # the parent shows progress, and reports errors for both
     main(on_error=lambda error: print(one_line(error), flush=True), obj=ALREADY_WARNED)

@@ -46,5 +46,6 @@ def serve(settings: GatewaySettings, services: _ServedServices) -> None:
     if not services.are_running:  # the services will know it only by its folder
         name = settings.model_name or services.model or DEFAULT_MODEL
         settings = replace(settings, model_name=name)
-    with services.reached("encoder", "prefill") as connection, telemetry.exporting_spans("serve"):
+    reached = services.reached("encoder", "prefill", log_format=settings.log_format)
+    with reached as connection, telemetry.exporting_spans("serve"):
         host.run(partial(service.serve, settings, connection, services.timeout), announce)

@@ -128,13 +128,17 @@ class EncoderService:
         )
 
     @contextmanager
-    def reached(self, *needed: str) -> Iterator[dict[str, Any]]:
-        """The arguments of a client. Services that are not running run meanwhile."""
+    def reached(self, *needed: str, log_format: str | None = None) -> Iterator[dict[str, Any]]:
+        """The arguments of a client. Services that are not running run meanwhile.
+
+        Without a `log_format`, those services log only warnings and errors.
+        """
         shown = credentials(*self._secrets)
         with ExitStack() as stack:
             addresses = self.addresses()
             if not self.are_running:
-                flags = {name: self.flags()[name] for name in needed}
+                logging = _flags(log_format=log_format)
+                flags = {name: [*self.flags()[name], *logging] for name in needed}
                 addresses = stack.enter_context(local_services(self.model or DEFAULT_MODEL, flags))
             yield addresses | shown | {"keepalive_seconds": self.keepalive_seconds}
 
