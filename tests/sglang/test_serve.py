@@ -243,17 +243,6 @@ async def test_sglang_knows_of_a_chat_that_is_still_being_encoded(front, files, 
     await front.disconnect(ask(slow, rid="slow"), try_the_same_id)
 
 
-async def test_text_is_answered_while_the_encoders_are_gone(front, oracle, files, encoders):
-    await encoders.running.aclose()
-    for stream in (False, True):
-        with failing(503, "not available"):
-            await front.create(ask(image(files.picture())), stream=stream)
-    url = with_data_urls(image(files.picture()))["image_url"]["url"]
-    with failing(503, "not available"):
-        await front.client.responses.create(model=front.model, input=as_response(url))
-    assert await front.differences(ask("What is"), oracle) == []
-
-
 async def test_the_encoder_is_given_a_callers_request_id(front, files, caplog):
     ids = []
 
@@ -265,3 +254,14 @@ async def test_the_encoder_is_given_a_callers_request_id(front, files, caplog):
     with caplog.filtering(note):
         await front.create(ask(image(files.picture())), extra_headers={"X-Request-Id": "ticket-7"})
     assert "ticket-7" in ids
+
+
+async def test_text_is_answered_while_the_encoders_are_gone(front, oracle, files, encoders):
+    await encoders.running.aclose()
+    for stream in (False, True):
+        with failing(503, "not available"):
+            await front.create(ask(image(files.picture())), stream=stream)
+    url = with_data_urls(image(files.picture()))["image_url"]["url"]
+    with failing(503, "not available"):
+        await front.client.responses.create(model=front.model, input=as_response(url))
+    assert await front.differences(ask("What is"), oracle) == []
