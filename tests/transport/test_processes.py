@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import signal
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -112,6 +113,31 @@ async def test_the_segment_of_a_killed_encoder_is_reclaimed_and_unmapped(rig):
         assert segment.name in maps.read_text()
         encoder.process.kill()
         await eventually(lambda: not segment.exists() and segment.name not in maps.read_text())
+
+
+@pytest.mark.parametrize("ends_by", ["cancel", "lost encoder"])
+async def test_an_unfinished_request_does_not_keep_a_dead_encoders_segment_mapped(rig, ends_by):
+    maps = Path("/proc/self/maps")
+    gc.disable()  # with torch loaded, a full collection may be hours away
+    try:
+        with rig.process("encoder", f"--shm-dir={rig.folder}") as encoder:
+            async with (
+                reader_of(rig.engine, shm_dir=rig.folder) as reader,
+                AsyncClient(encoder=encoder.address) as client,
+            ):
+                [segment] = rig.folder.glob("mmhandoff-*")
+                stream = reader.generate((await client.encode(request(SLOW), early=True)).handoff)
+                reading = asyncio.create_task(stream.result())
+                await eventually(lambda: rig.engine.num_windows)
+                assert segment.name in maps.read_text()
+                if ends_by == "cancel":
+                    reading.cancel()
+                    await asyncio.wait([reading])
+                encoder.process.kill()
+                await asyncio.gather(reading, return_exceptions=True)
+                await eventually(lambda: segment.name not in maps.read_text())
+    finally:
+        gc.enable()
 
 
 def test_an_encoder_that_is_stopped_removes_its_own_segment(rig):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 from collections.abc import AsyncGenerator
 from pathlib import Path
+from weakref import WeakSet
 
 from mmhandoff.core.tensor import TensorHandle, bytes_of
 from mmhandoff.transport import segment
@@ -49,6 +51,8 @@ class SharedMemoryReceiver(InPlace):
         self._folder = folder
         # Kept between requests: mapping the pages again would cost as much as copying them.
         self._segments: dict[str, mmap.mmap] = {}
+        self._dropped: WeakSet[mmap.mmap] = WeakSet()  # but still mapped, since a view is left
+        self._sweeps_since_drop = 0
 
     def reaches(self, location: tensor_pb2.Location) -> bool:
         name = location.shared_memory.segment
@@ -79,4 +83,10 @@ class SharedMemoryReceiver(InPlace):
         """Unmap ended encoders' segments, to free their memory. Views in use stay valid."""
         segment.reclaim(self._folder)
         for name in [name for name in self._segments if not (self._folder / name).exists()]:
-            del self._segments[name]
+            self._dropped.add(self._segments.pop(name))
+            self._sweeps_since_drop = 0
+        # A cancelled request's traceback can keep a view in a cycle, and Python may not collect
+        # that for hours. A view may also be in use, so collect on sweeps 1, 2, 4, 8 and so on.
+        self._sweeps_since_drop += 1
+        if self._dropped and self._sweeps_since_drop.bit_count() == 1:
+            gc.collect()
