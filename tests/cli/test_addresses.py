@@ -21,7 +21,7 @@ class Reached(Exception):
 
 def addresses_of(monkeypatch, command, variables):
     @contextmanager
-    def reached(self, *_):
+    def reached(self, *needed, log_format=None):
         raise Reached(self.addresses())
         yield
 
